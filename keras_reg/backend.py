@@ -1,0 +1,114 @@
+"""Everything that names a backend.
+
+The pure maths imports `ops` from here. It is `keras.ops`, but for a few
+primitives that Keras lacks or that cost too much through it: on PyTorch each
+`keras.ops` call spends longer converting its arguments than a small tensor
+takes to compute, and a gather spends two passes wrapping negative indices.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast
+
+import keras
+
+Tensor: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NAME = keras.backend.backend()
+_jit: Callable[..., Any] | None
+_native: dict[str, Callable[..., Tensor]]
+
+# Each backend provides, for indices known to be in range:
+#   take_rows(x, rows)          x[rows]
+#   add_rows(x, rows, updates)  x with updates added at distinct rows
+if _NAME == "jax":
+    import jax
+
+    _jit = jax.jit
+    _native = {
+        "take_rows": lambda x, rows: jax.numpy.take(x, rows, axis=0, mode="clip"),
+        "add_rows": lambda x, rows, updates: x.at[rows].add(updates, unique_indices=True),
+    }
+elif _NAME == "tensorflow":
+    import tensorflow as tf
+
+    _jit = functools.partial(tf.function, jit_compile=True, autograph=False)
+    _native = {
+        "take_rows": tf.gather,
+        "add_rows": lambda x, rows, updates: tf.tensor_scatter_nd_add(x, rows[:, None], updates),
+    }
+elif _NAME == "torch":
+    import torch
+
+    _jit = None
+    _native = {
+        "take_rows": lambda x, rows: x.index_select(0, rows),
+        "add_rows": lambda x, rows, updates: x.index_add(0, rows, updates),
+        "segment_sum": lambda x, ids, size: x.new_zeros(size).index_add_(0, ids, x),
+        "cast": lambda x, dtype: x.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype),
+        "clip": torch.clamp,
+        "concatenate": torch.concatenate,
+        "floor": torch.floor,
+        "max": torch.amax,
+        "mean": torch.mean,
+        "min": torch.amin,
+        "pad": lambda x, widths: torch.nn.functional.pad(x, sum(widths[::-1], ())),
+        "reshape": torch.reshape,
+        "right_shift": torch.bitwise_right_shift,
+        "round": torch.round,
+        "where": torch.where,
+    }
+else:
+    raise ImportError(
+        f"keras_reg needs the tensorflow, jax or torch backend. Received: KERAS_BACKEND={_NAME}."
+    )
+
+#: Whether the stock layers that declare `supports_jit = False` compile all the same.
+#: The flag stands for TensorFlow's projective transform, which has no XLA kernel.
+STOCK_WARPS_COMPILE = _NAME == "jax"
+
+ops: Any = types.ModuleType("ops")
+vars(ops).update({k: v for k, v in vars(keras.ops).items() if not k.startswith("_")} | _native)
+
+
+def compiled(function: Function) -> Function:
+    """Runs `function` as one XLA program on JAX and TensorFlow, whether or not its caller is.
+
+    Positional arguments are tensors, or nests of them. Keyword arguments are
+    hashable constants.
+    """
+    if _jit is None:
+        return function
+    jit = _jit
+
+    @functools.lru_cache(maxsize=256)
+    def specialize(**constants: Any) -> Any:
+        return jit(lambda *tensors: function(*tensors, **constants))
+
+    @functools.wraps(function)
+    def run(*tensors: Any, **constants: Any) -> Any:
+        return specialize(**constants)(*tensors)
+
+    return cast(Function, run)
+
+
+def train_step(
+    step: Callable[..., Any],
+    prepare: Callable[[Any], Any],
+    state_variables: Callable[[], Sequence[keras.Variable]],
+    *args: Any,
+) -> Any:
+    """Runs Keras's `step` on `prepare(data)`, keeping what `prepare` assigns to variables.
+
+    `args` are those of `Model.train_step`. On JAX they include the values of
+    the model's non-trainable variables, which `state_variables` lists.
+    """
+    if _NAME != "jax":
+        return step(prepare(*args))
+    (trainable, values, *rest), data = args
+    variables = state_variables()
+    with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
+        data = prepare(data)
+    return step((trainable, [scope.get_current_value(v) for v in variables], *rest), data)

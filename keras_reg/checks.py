@@ -1,0 +1,78 @@
+"""Argument checks. Each returns the value in its plain Python form, or raises."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import keras
+import numpy as np
+
+
+def invalid(name: str, expected: str, value: object) -> ValueError:
+    """The error for an argument that is not what it must be."""
+    return ValueError(f"`{name}` must be {expected}. Received: {name}={value!r}.")
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+
+
+def number(name: str, value: Any, interval: str = "(-inf, inf)") -> float:
+    """A real number in an interval written as in mathematics, such as `"[0, 1)"`."""
+    low, high = map(float, interval[1:-1].split(","))
+    x = _plain(value)
+    if (
+        isinstance(x, bool)
+        or not isinstance(x, numbers.Real)
+        or not (low <= float(x) if interval[0] == "[" else low < float(x))
+        or not (float(x) <= high if interval[-1] == "]" else float(x) < high)
+    ):
+        raise invalid(name, f"a number in {interval}", value)
+    return float(x)
+
+
+def integer(name: str, value: Any, minimum: float = -math.inf) -> int:
+    """A whole number of at least `minimum`."""
+    x = _plain(value)
+    if isinstance(x, float) and x.is_integer():
+        x = int(x)
+    if isinstance(x, bool) or not isinstance(x, int) or x < minimum:
+        bound = f" of at least {minimum}" if minimum > -math.inf else ""
+        raise invalid(name, f"an integer{bound}", value)
+    return x
+
+
+def boolean(name: str, value: Any) -> bool:
+    """`True` or `False`."""
+    x = _plain(value)
+    if not isinstance(x, bool):
+        raise invalid(name, "True or False", value)
+    return x
+
+
+def choice(name: str, value: Any, options: Collection[str]) -> str:
+    """One of `options`."""
+    if not isinstance(value, str) or value not in options:
+        raise invalid(name, "one of " + ", ".join(map(repr, options)), value)
+    return value
+
+
+def sequence(value: Any) -> tuple[Any, ...]:
+    """The items of a list, tuple or array; anything else is one item."""
+    value = _plain(value)
+    return tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
+
+
+def layer(name: str, value: Any) -> keras.Layer:
+    """An instance of a Keras layer or model."""
+    if not isinstance(value, keras.Layer):
+        raise invalid(name, "a Keras layer", value)
+    return value
+
+
+def data_format(value: Any) -> str:
+    """A channel order; `None` is the one in Keras's configuration."""
+    if value is None:
+        return str(keras.config.image_data_format())
+    return choice("data_format", value, ("channels_last", "channels_first"))

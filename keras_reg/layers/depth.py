@@ -1,0 +1,253 @@
+"""Stochastic depth: layers that drop residual branches in training."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_reg import checks
+from keras_reg.backend import Tensor, ops
+from keras_reg.layers.base import RandomLayer, register
+from keras_reg.maths import depth
+from keras_reg.maths.tensors import per_sample, same_shape
+
+
+def _check_joinable(shortcut: Any, branch: Any) -> None:
+    if not same_shape(shortcut[1:], branch[1:]):
+        raise ValueError(
+            "The branch and the shortcut must have the same shape. "
+            f"Received: shortcut shape {tuple(shortcut)}, branch shape {tuple(branch)}."
+        )
+
+
+def _joined_mask(masks: Any) -> Tensor:
+    """As in `keras.layers.Add`, a sum has a mask only if both its terms have one."""
+    return None if masks is None or masks[1] is None else masks[0]
+
+
+@register
+class StochasticDepth(RandomLayer):
+    """Joins `[shortcut, branch]`, dropping the branch for the whole batch by chance.
+
+    In training the output is `shortcut + b · branch`, with one b ~ Bernoulli(1 − rate)
+    for the batch. At inference it is `shortcut + (1 − rate) · branch`.
+
+    Args:
+        rate: Chance of dropping the branch, in [0, 1).
+        seed: Integer that makes the draws repeatable.
+    """
+
+    arguments = ("rate",)
+
+    def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(seed, **kwargs)
+        self.rate = checks.number("rate", rate, "[0, 1)")
+
+    def call(self, inputs: Any, training: bool = False) -> Tensor:
+        self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
+        shortcut, branch = (ops.cast(x, self.compute_dtype) for x in inputs)
+        if not training:
+            return shortcut + branch * (1.0 - self.rate)
+        key = self.next_key()
+        gate = depth.draw_gates(key, key[:1], rate=self.rate)
+        return shortcut + branch * ops.cast(gate, branch.dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        if len(input_shape) != 2 or not all(isinstance(s, list | tuple) for s in input_shape):
+            raise ValueError(
+                f"StochasticDepth takes a list `[shortcut, branch]`. Received: shape {input_shape}."
+            )
+        _check_joinable(*input_shape)
+        return input_shape[0]
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
+        return _joined_mask(previous_mask)
+
+    def stock_call(self, inputs: Any, name: str) -> Any:
+        policy = self.dtype_policy
+        scale = keras.layers.Rescaling(1.0 - self.rate, name=f"{name}_scale", dtype=policy)
+        return keras.layers.Add(name=name, dtype=policy)([inputs[0], scale(inputs[1])])
+
+
+@register
+class DropPath(RandomLayer):
+    """Zeroes whole samples by chance in training, and scales the rest by 1 / (1 − rate).
+
+    Put it at the end of a residual branch. It is the identity at inference.
+    `StochasticBlock` does the same without computing the dropped samples.
+
+    Args:
+        rate: Chance of dropping each sample, in [0, 1).
+        seed: Integer that makes the draws repeatable.
+    """
+
+    arguments = ("rate",)
+
+    def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(seed, **kwargs)
+        self.rate = checks.number("rate", rate, "[0, 1)")
+
+    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+        inputs = ops.cast(inputs, self.compute_dtype)
+        if not training or self.rate == 0:
+            return inputs
+        gates = depth.draw_gates(self.next_key(), ops.stop_gradient(inputs), rate=self.rate)
+        gates = ops.cast(gates / (1.0 - self.rate), inputs.dtype)
+        return inputs * per_sample(gates, len(inputs.shape))
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
+
+
+class _TakeRows(keras.Layer):
+    """`[x, rows]` → `x[rows]`. A layer, since only a layer can read and attach a mask."""
+
+    def call(self, inputs: Any) -> Tensor:
+        return ops.take_rows(*inputs)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
+        return None if previous_mask[0] is None else ops.take_rows(previous_mask[0], inputs[1])
+
+
+class _Join(keras.Layer):
+    """`[shortcut, branch]` → their sum, with the gated branch at `rows` of the shortcut."""
+
+    def call(self, inputs: Any, rows: Tensor = None, gates: Tensor = None) -> Tensor:
+        shortcut, branch = (ops.cast(x, self.compute_dtype) for x in inputs)
+        _check_joinable(shortcut.shape, branch.shape)
+        if gates is not None:
+            branch = branch * per_sample(gates, len(branch.shape))
+        return shortcut + branch if rows is None else ops.add_rows(shortcut, rows, branch)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
+        return _joined_mask(previous_mask)
+
+
+@register
+class StochasticBlock(RandomLayer):
+    """A residual block, `shortcut(x) + branch(x)`, whose branch skips the dropped samples.
+
+    In training each sample keeps its branch, scaled by 1 / (1 − rate), with
+    probability 1 − rate. The branch runs on ⌈batch · (1 − rate)⌉ samples (two
+    at least), so BatchNormalization inside it sees that subset alone.
+
+    Further call arguments go to the branch. Tensors among them, and masks, follow
+    their samples; a tensor shared by all samples needs a first axis of size 1.
+
+    Args:
+        branch: The layer or model that computes the residual.
+        rate: Chance of dropping the branch for each sample, in [0, 1).
+        shortcut: A layer that projects the input to the branch's shape, if they differ.
+        seed: Integer that makes the draws repeatable.
+    """
+
+    arguments = ("rate",)
+
+    def __init__(
+        self,
+        branch: keras.Layer,
+        rate: float,
+        shortcut: keras.Layer | None = None,
+        *,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(seed, **kwargs)
+        self.branch = checks.layer("branch", branch)
+        self.rate = checks.number("rate", rate, "[0, 1)")
+        self.shortcut = None if shortcut is None else checks.layer("shortcut", shortcut)
+        self._take = _TakeRows(autocast=False, name="take_rows")
+        self._join = _Join(dtype=self.dtype_policy, name="join")
+        self._take.built = self._join.built = True
+        self._takes_extras = False
+
+    def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Keras refuses a call argument that holds both tensors and other values, as
+        # `**kwargs` would. A replayed graph passes arguments that are sorted already.
+        extras = {k: kwargs.pop(k) for k in list(kwargs) if k not in _SORTED}
+        if args:
+            kwargs["branch_args"] = list(args)
+        for name, value in extras.items():
+            tensors = any(hasattr(leaf, "shape") for leaf in keras.tree.flatten(value))
+            kwargs.setdefault("branch_tensors" if tensors else "branch_options", {})[name] = value
+        if not self.built:
+            self._takes_extras = bool(kwargs.keys() - {"training"})
+        return super().__call__(inputs, **kwargs)
+
+    def build(self, input_shape: Any) -> None:
+        # A branch with more arguments is built by its first call, which has them.
+        unbuilt = not all(layer is None or layer.built for layer in (self.branch, self.shortcut))
+        if unbuilt and not self._takes_extras:
+            self.compute_output_spec(
+                keras.KerasTensor((None, *input_shape[1:]), self.compute_dtype)
+            )
+
+    def call(
+        self,
+        inputs: Tensor,
+        branch_args: Any = (),
+        branch_tensors: Any = None,
+        branch_options: Any = None,
+        training: bool = False,
+    ) -> Tensor:
+        shortcut = inputs if self.shortcut is None else self.shortcut(inputs)
+        args, tensors, rows, gates = [inputs, *branch_args], branch_tensors or {}, None, None
+        if training and self.rate > 0:
+            rows, gates = depth.draw_subset(
+                self.next_key(), ops.stop_gradient(inputs), rate=self.rate
+            )
+            args, tensors = keras.tree.map_structure(
+                lambda x: self._follow(x, rows, inputs.shape[0]), (args, tensors)
+            )
+        branch = self.branch(*args, **tensors, **(branch_options or {}))
+        return self._join([shortcut, branch], rows=rows, gates=gates)
+
+    def _follow(self, x: Tensor, rows: Tensor, batch: int | None) -> Tensor:
+        if x is None or not len(x.shape) or x.shape[0] == 1:
+            return x
+        if x.shape[0] not in (None, batch):
+            raise ValueError(
+                "A tensor passed to StochasticBlock must have the batch as its first axis, or a "
+                f"first axis of size 1 if all samples share it. Received: shape {tuple(x.shape)} "
+                f"with a batch size of {batch}."
+            )
+        return self._take([x, rows])
+
+    def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
+        shortcut, branch = self.terms(operator.call, inputs, **kwargs)
+        _check_joinable(shortcut.shape, branch.shape)
+        return keras.KerasTensor(shortcut.shape, self.compute_dtype)
+
+    def terms(
+        self,
+        call: Callable[..., Any],
+        inputs: Any,
+        branch_args: Any = (),
+        branch_tensors: Any = None,
+        branch_options: Any = None,
+        training: Any = None,
+    ) -> list[Any]:
+        """The two terms of the sum at inference, each computed by `call(layer, *arguments)`."""
+        keywords = {**(branch_tensors or {}), **(branch_options or {})}
+        branch = call(self.branch, inputs, *branch_args, **keywords)
+        return [inputs if self.shortcut is None else call(self.shortcut, inputs), branch]
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        if self.shortcut is None:
+            return input_shape
+        return self.shortcut.compute_output_shape(input_shape)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # `_Join` has attached the mask, if there is one.
+
+    def get_config(self) -> dict[str, Any]:
+        parts = {"branch": self.branch, "shortcut": self.shortcut}
+        return {**super().get_config(), **keras.saving.serialize_keras_object(parts)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "StochasticBlock":
+        return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
+
+
+_SORTED = ("branch_args", "branch_tensors", "branch_options", "training")

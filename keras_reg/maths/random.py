@@ -1,0 +1,83 @@
+"""Random numbers as a hash of (seed, step, position).
+
+`keras.random` accepts a tensor seed on JAX only, reads the seed back to the
+host on PyTorch, and there gives seed n+1 the draws of seed n one step later.
+An integer hash has none of these faults, and draws the same numbers on every
+backend and device.
+"""
+
+import functools
+import hashlib
+import math
+import operator
+from collections.abc import Sequence
+
+from keras_reg.backend import Tensor, ops
+from keras_reg.maths.tensors import as_float
+
+# Odd multipliers as signed 32-bit integers: 2^32/φ and MurmurHash3's two.
+_GOLDEN, _MIX_1, _MIX_2 = -0x61C88647, -0x7A143595, -0x3D4D51CB
+_GAMMA_TRIES = 5
+#: Rows of uniform numbers that `to_beta` consumes.
+BETA_ROWS = 2 * (2 * _GAMMA_TRIES + 1)
+
+
+def child_seed(seed: int, label: object) -> int:
+    """Derives a seed in [0, 2^31) that is unrelated to that of any other label."""
+    digest = hashlib.blake2b(f"{seed}/{label}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def _fold(x: Tensor, shift: int) -> Tensor:
+    # The mask undoes the sign extension; not every backend has unsigned integers.
+    return x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))
+
+
+def bits(key: Tensor, shape: Sequence[Tensor]) -> Tensor:
+    """Random `int32` values, all distinct, from the `int32` pair (seed, step)."""
+    size = functools.reduce(operator.mul, shape, 1)
+    x = (ops.arange(size, dtype="int32") ^ key[0]) * _GOLDEN
+    x = (_fold(x, 16) + key[1] * _MIX_2) * _MIX_1
+    x = _fold(x, 13) * _MIX_2
+    return ops.reshape(_fold(x, 16) * _MIX_1, tuple(shape))
+
+
+def to_uniform(random_bits: Tensor) -> Tensor:
+    """Maps `bits` to `float32` in (0, 1), with neither end."""
+    return ops.cast(ops.right_shift(random_bits, 9), "float32") * 2.0**-23 + (0.5 + 2.0**-24)
+
+
+def uniform(key: Tensor, shape: Sequence[Tensor]) -> Tensor:
+    """Uniform `float32` values in (0, 1)."""
+    return to_uniform(bits(key, shape))
+
+
+def to_normal(u: Tensor) -> Tensor:
+    """Maps uniform values to standard normal ones."""
+    return ops.erfinv(2.0 * u - 1.0) * math.sqrt(2.0)
+
+
+def to_integer(u: Tensor, count: Tensor) -> Tensor:
+    """Maps uniform values to `int32` in [0, count)."""
+    return ops.cast(u * as_float(count), "int32")
+
+
+def to_beta(u: Tensor, alpha: Tensor) -> Tensor:
+    """Maps uniform values of shape `(BETA_ROWS, n)` to n draws from Beta(α, α).
+
+    Each of the two gamma draws uses Marsaglia and Tsang's method for shape α+1,
+    times U^(1/α). A try succeeds 95% of the time or more, so five fixed tries
+    stand in for the loop, which would not compile everywhere.
+    """
+    u = ops.reshape(u, (2 * _GAMMA_TRIES + 1, 2, -1))
+    d = alpha + 2.0 / 3.0
+    z = to_normal(u[:_GAMMA_TRIES])
+    log_v = 3.0 * ops.log(ops.maximum(1.0 + z * (9.0 * d) ** -0.5, 1e-30))
+    log_u = ops.log(u[_GAMMA_TRIES:])
+    accepted = log_u[1:] < 0.5 * z * z + d * (1.0 - ops.exp(log_v) + log_v)
+    chosen = log_v[0]
+    for attempt in range(1, _GAMMA_TRIES):
+        chosen = ops.where(accepted[attempt], log_v[attempt], chosen)
+    # Kept as logarithms: at small alpha both gamma draws underflow, even in float32.
+    log_gamma = chosen + log_u[0] / alpha
+    return ops.sigmoid(log_gamma[0] - log_gamma[1])

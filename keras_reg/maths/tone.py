@@ -1,0 +1,106 @@
+"""Operations that change pixel values, with torchvision's definitions.
+
+Images are `(batch, height, width, channels)` on a scale of 0 to 255, as
+`uint8` or `float32`, and come back in the same dtype. An amount is one float
+for each image, as `(batch, 1, 1, 1)`; at 0 the images are unchanged.
+"""
+
+from keras_reg.backend import Tensor, ops
+from keras_reg.maths.tensors import dtype_of, is_float, to_dtype, widen
+
+_LUMA = (0.2989, 0.587, 0.114)
+
+
+def _finish(x: Tensor, images: Tensor) -> Tensor:
+    return to_dtype(ops.clip(x, 0.0, 255.0), dtype_of(images))
+
+
+def _levels(images: Tensor) -> Tensor:
+    """The nearest of 256 levels, as `uint8`."""
+    return to_dtype(ops.clip(images, 0.0, 255.0), "uint8") if is_float(images) else images
+
+
+def _grey(x: Tensor) -> Tensor:
+    if x.shape[-1] == 1:
+        return x
+    return x[..., :1] * _LUMA[0] + x[..., 1:2] * _LUMA[1] + x[..., 2:] * _LUMA[2]
+
+
+def _over_pixels(reduce: Tensor, x: Tensor) -> Tensor:
+    # Rows first: their values are contiguous, so the large reduction is vectorized.
+    return reduce(reduce(x, 1, True), 2, True)
+
+
+def brightness(images: Tensor, amount: Tensor) -> Tensor:
+    """Scales the distance from black by 1 + amount."""
+    return _finish(widen(images) * (1.0 + amount), images)
+
+
+def color(images: Tensor, amount: Tensor) -> Tensor:
+    """Scales each pixel's distance from its own grey by 1 + amount."""
+    if images.shape[-1] == 1:
+        return images
+    x = widen(images)
+    return _finish(x * (1.0 + amount) - _grey(x) * amount, images)
+
+
+def contrast(images: Tensor, amount: Tensor) -> Tensor:
+    """Scales the distance from the image's mean grey by 1 + amount."""
+    x = widen(images)
+    return _finish(x * (1.0 + amount) - _grey(_over_pixels(ops.mean, x)) * amount, images)
+
+
+def sharpness(images: Tensor, amount: Tensor) -> Tensor:
+    """Scales the distance from a 3×3 blur by 1 + amount. The border stays."""
+    if any(size is not None and size < 3 for size in images.shape[1:3]):
+        return images
+    batch, height, width, c = ops.shape(images)
+    # With a row's pixels and channels on one axis, every slice below is vectorized.
+    flat = ops.reshape(images, (batch, height, width * c))
+    x = widen(flat)
+    strip = x[:, :-2] + x[:, 1:-1] + x[:, 2:]
+    box = strip[..., : -2 * c] + strip[..., c:-c] + strip[..., 2 * c :]
+    # The blur weighs the centre 5 and each neighbour 1, so x − blur = (9x − box) / 13.
+    k = amount[..., 0] / 13.0
+    inner = _finish(x[:, 1:-1, c:-c] * (1.0 + 9.0 * k) - box * k, images)
+    middle = ops.concatenate([flat[:, 1:-1, :c], inner, flat[:, 1:-1, -c:]], 2)
+    out = ops.concatenate([flat[:, :1], middle, flat[:, -1:]], 1)
+    return ops.reshape(out, (batch, height, width, c))
+
+
+def posterize(images: Tensor, amount: Tensor) -> Tensor:
+    """Clears the lowest `round(amount)` of 8 bits."""
+    mask = to_dtype(256.0 - 2.0 ** ops.round(amount), "uint8")
+    coarse = _levels(images) & mask
+    # Clearing no bit must not round a finer image to 256 levels.
+    return ops.where(amount > 0.5, widen(coarse), images) if is_float(images) else coarse
+
+
+def solarize(images: Tensor, amount: Tensor) -> Tensor:
+    """Inverts the values in the top `amount` of the range."""
+    # The margin settles a value that lies on the threshold the same way in every dtype.
+    threshold = ops.where(amount > 0, 254.999 - 255.0 * amount, float("inf"))
+    return ops.where(widen(images) >= threshold, 255 - images, images)
+
+
+def autocontrast(images: Tensor, amount: Tensor) -> Tensor:
+    """Stretches each channel to the whole range, unless it is constant. Ignores `amount`."""
+    x = widen(images)
+    least, most = _over_pixels(ops.min, x), _over_pixels(ops.max, x)
+    varies = most > least
+    scale = 255.0 / ops.where(varies, most - least, 255.0)
+    return _finish((x - ops.where(varies, least, 0.0)) * scale, images)
+
+
+def equalize(images: Tensor, amount: Tensor) -> Tensor:
+    """Flattens each channel's 256-bin histogram. Ignores `amount`."""
+    batch, _, _, channels = shape = ops.shape(images)
+    size = batch * channels * 256
+    first_bin = ops.reshape(ops.arange(0, size, 256, dtype="int32"), (-1, 1, 1, channels))
+    bins = ops.reshape(ops.cast(_levels(images), "int32") + first_bin, (-1,))
+    counts = ops.reshape(ops.segment_sum(ops.ones_like(bins), bins, size), (-1, 256))
+    darker = ops.cumsum(counts, axis=1) - counts
+    step = ops.max(darker * ops.clip(counts, 0, 1), 1, True) // 255
+    table = ops.clip((darker + step // 2) // ops.clip(step, 1, 2**30), 0, 255)
+    table = ops.cast(ops.where(step > 0, table, ops.arange(256, dtype="int32")), images.dtype)
+    return ops.reshape(ops.take_rows(ops.reshape(table, (-1,)), bins), shape)

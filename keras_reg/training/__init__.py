@@ -1,0 +1,1 @@
+"""The model that `regularize` returns, and its training step."""
