@@ -16,7 +16,9 @@ def convolution(channels, size, stride=1):
     ]
 
 
-def small_resnet(shape=(28, 28, 1), classes=10, stochastic_depth=0.0):
+def small_resnet(
+    shape=(28, 28, 1), classes=10, stochastic_depth=0.0, block=kr.layers.StochasticBlock
+):
     """A 16-channel stem and four residual blocks. Takes pixels in 0–255 and returns logits."""
     inputs = keras.Input(shape)
     x = layers.Rescaling(1 / 255)(inputs)
@@ -28,7 +30,7 @@ def small_resnet(shape=(28, 28, 1), classes=10, stochastic_depth=0.0):
         )
         shortcut = keras.Sequential(convolution(channels, 1, stride)) if stride > 1 else None
         if rate:
-            x = kr.layers.StochasticBlock(branch, rate, shortcut)(x)
+            x = block(branch, rate, shortcut)(x)
         else:
             x = layers.Add()([x if shortcut is None else shortcut(x), branch(x)])
         x = layers.ReLU()(x)

@@ -22,14 +22,33 @@ _native: dict[str, Callable[..., Tensor]]
 
 # Each backend provides, for indices known to be in range:
 #   take_rows(x, rows)          x[rows]
+#   take_subset(x, rows)        the same, for distinct rows
 #   add_rows(x, rows, updates)  x with updates added at distinct rows
 if _NAME == "jax":
     import jax
 
+    def _take(x: Tensor, rows: Tensor) -> Tensor:
+        return jax.numpy.take(x, rows, axis=0, mode="clip")
+
+    def _spread(x: Tensor, rows: Tensor, size: int) -> Tensor:
+        source = jax.numpy.full(size, -1).at[rows].set(jax.numpy.arange(len(rows)))
+        return jax.numpy.where(source.reshape(-1, *[1] * (x.ndim - 1)) < 0, 0, _take(x, source))
+
+    def _linear(forward: Any, transpose: Any, x: Tensor, rows: Tensor) -> Tensor:
+        function = jax.custom_vjp(forward)
+        function.defvjp(lambda x, r: (function(x, r), r), lambda r, g: (transpose(g, r), None))
+        return function(x, rows)
+
+    # Both directions are gathers, which XLA fuses; a scatter needs a buffer of its own.
     _jit = jax.jit
     _native = {
-        "take_rows": lambda x, rows: jax.numpy.take(x, rows, axis=0, mode="clip"),
-        "add_rows": lambda x, rows, updates: x.at[rows].add(updates, unique_indices=True),
+        "take_rows": _take,
+        "take_subset": lambda x, rows: _linear(
+            _take, functools.partial(_spread, size=len(x)), x, rows
+        ),
+        "add_rows": lambda x, rows, updates: (
+            x + _linear(functools.partial(_spread, size=len(x)), _take, updates, rows)
+        ),
     }
 elif _NAME == "tensorflow":
     import tensorflow as tf
@@ -37,6 +56,7 @@ elif _NAME == "tensorflow":
     _jit = functools.partial(tf.function, jit_compile=True, autograph=False)
     _native = {
         "take_rows": tf.gather,
+        "take_subset": tf.gather,
         "add_rows": lambda x, rows, updates: tf.tensor_scatter_nd_add(x, rows[:, None], updates),
     }
 elif _NAME == "torch":
@@ -45,21 +65,21 @@ elif _NAME == "torch":
     _jit = None
     _native = {
         "take_rows": lambda x, rows: x.index_select(0, rows),
+        "take_subset": lambda x, rows: x.index_select(0, rows),
         "add_rows": lambda x, rows, updates: x.index_add(0, rows, updates),
         "segment_sum": lambda x, ids, size: x.new_zeros(size).index_add_(0, ids, x),
         "cast": lambda x, dtype: x.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype),
         "clip": torch.clamp,
-        "concatenate": torch.concatenate,
-        "floor": torch.floor,
         "max": torch.amax,
-        "mean": torch.mean,
         "min": torch.amin,
         "pad": lambda x, widths: torch.nn.functional.pad(x, sum(widths[::-1], ())),
-        "reshape": torch.reshape,
         "right_shift": torch.bitwise_right_shift,
-        "round": torch.round,
-        "where": torch.where,
+        "unstack": lambda x, count: x.unbind(),
     }
+    for _name in ("concatenate", "cumsum", "mean", "ones_like", "reshape", "where"):
+        _native[_name] = getattr(torch, _name)
+    for _name in ("cos", "erfinv", "exp", "floor", "log", "round", "sigmoid", "sin", "trunc"):
+        _native[_name] = getattr(torch, _name)
 else:
     raise ImportError(
         f"keras_reg needs the tensorflow, jax or torch backend. Received: KERAS_BACKEND={_NAME}."
@@ -92,6 +112,33 @@ def compiled(function: Function) -> Function:
         return specialize(**constants)(*tensors)
 
     return cast(Function, run)
+
+
+def recoverable(model: keras.Model, train_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a model's `train_function` so that the model outlives an error in its first step.
+
+    On JAX, `fit` empties every variable before the step and refills them from its
+    result. On TensorFlow, a function whose first trace failed cannot make variables.
+    """
+
+    def run(*args: Any) -> Any:
+        try:
+            return train_function(*args)
+        except (ValueError, TypeError, KeyboardInterrupt):
+            model.train_function = None
+            if _NAME == "jax":
+                variables = [
+                    *model.trainable_variables,
+                    *model.non_trainable_variables,
+                    *model.optimizer.variables,
+                    *model.metrics_variables,
+                ]
+                for variable, value in zip(variables, keras.tree.flatten(args[0]), strict=True):
+                    if not value.is_deleted():
+                        variable.assign(value)
+            raise
+
+    return run
 
 
 def train_step(

@@ -37,8 +37,11 @@ class AdamW(_StockAdamW):
 
     def __init__(self, *args: Any, exempt_bias_and_norm: bool = True, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.weight_decay: float = checks.number("weight_decay", self.weight_decay, "[0, inf)")
+        self.weight_decay: float | None = checks.number(
+            "weight_decay", self.weight_decay, "[0, inf)"
+        )
         self.exempt_bias_and_norm = checks.boolean("exempt_bias_and_norm", exempt_bias_and_norm)
+        self._unused_decay: float | None = 0.0
         # Single variables are known by path until the build, and then by position,
         # since automatic layer names can change when a model is loaded.
         self._exempt: dict[str, list[Any]] = {"names": [], "paths": [], "positions": []}
@@ -63,14 +66,20 @@ class AdamW(_StockAdamW):
         exempt = [
             variable
             for i, variable in enumerate(var_list)
-            if i in positions or (self.exempt_bias_and_norm and _is_bias_or_norm(variable))
+            if i in positions
+            or any(re.search(pattern, variable.name) for pattern in names)
+            or (self.exempt_bias_and_norm and _is_bias_or_norm(variable))
         ]
-        super().exclude_from_weight_decay(exempt, names)
+        if len(exempt) == len(var_list):
+            # PyTorch's fused decay fails on an empty list.
+            self._unused_decay, self.weight_decay = self.weight_decay, None
+        super().exclude_from_weight_decay(exempt)
         super().build(var_list)
 
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
+            "weight_decay": self.weight_decay or self._unused_decay,
             "exempt_bias_and_norm": self.exempt_bias_and_norm,
             "exempt": {kind: list(values) for kind, values in self._exempt.items()},
         }

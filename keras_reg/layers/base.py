@@ -52,8 +52,10 @@ class RandomLayer(keras.Layer):
     def stock_call(self, inputs: Any, name: str) -> Any:
         """Does on symbolic tensors, with stock Keras layers, what the layer does at inference."""
         if "float" in inputs.dtype:
-            return keras.layers.Identity(name=name, dtype=self.dtype_policy)(inputs)
-        return keras.layers.Rescaling(1.0, name=name, dtype=self.dtype_policy)(inputs)  # A cast.
+            return keras.layers.Identity(name=name, dtype=self.dtype_policy.name)(inputs)
+        return keras.layers.Rescaling(1.0, name=name, dtype=self.dtype_policy.name)(
+            inputs
+        )  # A cast.
 
     def save_own_variables(self, store: Any) -> None:
         store["random_state"] = export_state(self.seed_generator.state)

@@ -12,6 +12,8 @@ from keras_reg.layers.base import RandomLayer, register
 from keras_reg.maths import depth
 from keras_reg.maths.tensors import per_sample, same_shape
 
+_BLOCK_ARGUMENTS = ("branch_args", "branch_tensors", "branch_options", "training")
+
 
 def _check_joinable(shortcut: Any, branch: Any) -> None:
     if not same_shape(shortcut[1:], branch[1:]):
@@ -100,11 +102,23 @@ class DropPath(RandomLayer):
         return input_shape
 
 
+def _is_per_sample(x: Tensor, batch: int | None) -> bool:
+    if x is None or not len(x.shape) or x.shape[0] == 1:
+        return False
+    if x.shape[0] not in (None, batch):
+        raise ValueError(
+            "A tensor passed to StochasticBlock must have the batch as its first axis, or a "
+            f"first axis of size 1 if all samples share it. Received: shape {tuple(x.shape)} "
+            f"with a batch size of {batch}."
+        )
+    return True
+
+
 class _TakeRows(keras.Layer):
     """`[x, rows]` → `x[rows]`. A layer, since only a layer can read and attach a mask."""
 
     def call(self, inputs: Any) -> Tensor:
-        return ops.take_rows(*inputs)
+        return ops.take_subset(*inputs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
         return None if previous_mask[0] is None else ops.take_rows(previous_mask[0], inputs[1])
@@ -165,7 +179,7 @@ class StochasticBlock(RandomLayer):
     def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Keras refuses a call argument that holds both tensors and other values, as
         # `**kwargs` would. A replayed graph passes arguments that are sorted already.
-        extras = {k: kwargs.pop(k) for k in list(kwargs) if k not in _SORTED}
+        extras = {k: kwargs.pop(k) for k in list(kwargs) if k not in _BLOCK_ARGUMENTS}
         if args:
             kwargs["branch_args"] = list(args)
         for name, value in extras.items():
@@ -192,27 +206,18 @@ class StochasticBlock(RandomLayer):
         training: bool = False,
     ) -> Tensor:
         shortcut = inputs if self.shortcut is None else self.shortcut(inputs)
-        args, tensors, rows, gates = [inputs, *branch_args], branch_tensors or {}, None, None
+        given = ([inputs, *branch_args], branch_tensors or {})
+        leaves, rows, gates = keras.tree.flatten(given), None, None
+        follows = [_is_per_sample(x, inputs.shape[0]) for x in leaves]
         if training and self.rate > 0:
-            rows, gates = depth.draw_subset(
-                self.next_key(), ops.stop_gradient(inputs), rate=self.rate
-            )
-            args, tensors = keras.tree.map_structure(
-                lambda x: self._follow(x, rows, inputs.shape[0]), (args, tensors)
-            )
+            key = self.next_key()
+            rows, gates = depth.draw_subset(key, ops.stop_gradient(inputs), rate=self.rate)
+            leaves = [
+                self._take([x, rows]) if f else x for x, f in zip(leaves, follows, strict=True)
+            ]
+        args, tensors = keras.tree.pack_sequence_as(given, leaves)
         branch = self.branch(*args, **tensors, **(branch_options or {}))
         return self._join([shortcut, branch], rows=rows, gates=gates)
-
-    def _follow(self, x: Tensor, rows: Tensor, batch: int | None) -> Tensor:
-        if x is None or not len(x.shape) or x.shape[0] == 1:
-            return x
-        if x.shape[0] not in (None, batch):
-            raise ValueError(
-                "A tensor passed to StochasticBlock must have the batch as its first axis, or a "
-                f"first axis of size 1 if all samples share it. Received: shape {tuple(x.shape)} "
-                f"with a batch size of {batch}."
-            )
-        return self._take([x, rows])
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
         shortcut, branch = self.terms(operator.call, inputs, **kwargs)
@@ -248,6 +253,3 @@ class StochasticBlock(RandomLayer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "StochasticBlock":
         return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
-
-
-_SORTED = ("branch_args", "branch_tensors", "branch_options", "training")

@@ -113,7 +113,7 @@ class RandAugment(ImageLayer):
         num_ops: Operations for each image.
         magnitude: Strength in [0, 1]; 0.3 is torchvision's 9 of 30.
         value_range: `(black, white)`, each a number or one for each channel.
-            `uint8` and `uint16` default to their full range; other images need it.
+            `uint8` images default to `(0, 255)`; all others need it.
         data_format: `"channels_last"` or `"channels_first"`.
         seed: Integer that makes the draws repeatable.
     """
@@ -141,7 +141,7 @@ class RandAugment(ImageLayer):
                 len(bounds) != 2
                 or len(sizes) > 1
                 or 0 in sizes
-                or np.any(np.greater_equal(*bounds))
+                or np.any(np.array(bounds[0]) >= bounds[1])
             ):
                 expected = "(low, high) with low < high, each a number or one for each channel"
                 raise checks.invalid("value_range", expected, value_range)
@@ -150,12 +150,12 @@ class RandAugment(ImageLayer):
     def _bounds(self, dtype: str) -> tuple[Channels, Channels]:
         if self.value_range is not None:
             return checks.sequence(self.value_range[0]), checks.sequence(self.value_range[1])
-        if dtype not in ("uint8", "uint16"):
+        if dtype != "uint8":
             raise ValueError(
                 f"RandAugment needs `value_range` for {dtype} images, such as (0, 255) or (0, 1). "
                 "Received: value_range=None."
             )
-        return (0.0,), (float(np.iinfo(dtype).max),)
+        return (0.0,), (255.0,)
 
     def check(self, height: int | None, width: int | None, channels: int, dtype: str) -> None:
         if channels not in (1, 3):

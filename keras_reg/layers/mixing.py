@@ -148,7 +148,7 @@ class MixingLayer(RandomLayer):
             images, labels, _ = self._mix(x["images"], x["labels"], None, training)
             return {"images": images, "labels": labels}
         if isinstance(x, list | tuple) and len(x) in (2, 3) and sample_weight is None:
-            out = self._mix(*keras.utils.unpack_x_y_sample_weight(tuple(x)), training)[: len(x)]
+            out = self._mix(x[0], x[1], x[2] if len(x) == 3 else None, training)[: len(x)]
             return list(out) if isinstance(x, list) else out
         received = f"keys {list(x)}" if isinstance(x, dict) else "inputs with no targets"
         raise ValueError(

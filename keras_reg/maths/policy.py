@@ -7,13 +7,14 @@ Images are `(batch, height, width, channels)` on a scale of 0 to 255, as
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import geometry, random, tone
 
 
-class Operation(NamedTuple):
+@dataclass(frozen=True)
+class Operation:
     """A function of (images, amount), its amount at magnitude 1, and whether that has a sign."""
 
     function: Callable[[Tensor, Tensor], Tensor]

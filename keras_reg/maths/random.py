@@ -37,7 +37,7 @@ def bits(key: Tensor, shape: Sequence[Tensor]) -> Tensor:
     """Random `int32` values, all distinct, from the `int32` pair (seed, step)."""
     size = functools.reduce(operator.mul, shape, 1)
     x = (ops.arange(size, dtype="int32") ^ key[0]) * _GOLDEN
-    x = (_fold(x, 16) + key[1] * _MIX_2) * _MIX_1
+    x = (_fold(x, 16) + (key[0] + key[1] * _MIX_2)) * _MIX_1
     x = _fold(x, 13) * _MIX_2
     return ops.reshape(_fold(x, 16) * _MIX_1, tuple(shape))
 
@@ -72,7 +72,7 @@ def to_beta(u: Tensor, alpha: Tensor) -> Tensor:
     u = ops.reshape(u, (2 * _GAMMA_TRIES + 1, 2, -1))
     d = alpha + 2.0 / 3.0
     z = to_normal(u[:_GAMMA_TRIES])
-    log_v = 3.0 * ops.log(ops.maximum(1.0 + z * (9.0 * d) ** -0.5, 1e-30))
+    log_v = 3.0 * ops.log(ops.clip(1.0 + z * (9.0 * d) ** -0.5, 1e-30, 1e30))
     log_u = ops.log(u[_GAMMA_TRIES:])
     accepted = log_u[1:] < 0.5 * z * z + d * (1.0 - ops.exp(log_v) + log_v)
     chosen = log_v[0]

@@ -5,7 +5,6 @@ a leaf, matches it with its output, loss, metrics and sample weight as it would
 a tensor, and hands it to the wrappers here, which score both of its sides.
 """
 
-import copy
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -107,8 +106,9 @@ class MixedLoss(keras.Loss):
         return self._weighted(total, sides, y_pred) * per_unit
 
     def _reduced_by(self, reduction: str | None) -> keras.Loss:
-        loss = copy.copy(self.loss)
-        loss.reduction = reduction
+        # `copy.copy` would serialize the loss, which fails for an unregistered class.
+        loss = object.__new__(type(self.loss))
+        vars(loss).update(vars(self.loss), reduction=reduction)
         return loss
 
     def _weighted(self, loss: keras.Loss, sides: list[mixing.Side], y_pred: Tensor) -> Tensor:

@@ -121,13 +121,10 @@ class RegularizedModel(keras.Model):
         self.mix = mix
         self.seed = seed
         # A namespace, since Keras would track metrics in a list, and log them twice.
-        self._untracked = types.SimpleNamespace(
-            keys=[key for key, _ in steps], compiled_with={}, embedded=False, stepping=False
-        )
+        self._untracked = types.SimpleNamespace(keys=[key for key, _ in steps], compiled_with={})
         self.supports_masking = True
         if hasattr(model, "output_names"):
             self.output_names = model.output_names
-        self.built = model.built
         for index, layer in enumerate([*self.augment, mix]):
             if seed is not None and layer is not None and getattr(layer, "seed", None) is None:
                 for part, state in enumerate(_random_states(layer)):
@@ -139,35 +136,52 @@ class RegularizedModel(keras.Model):
     output_shape = _from_model("output_shape")
 
     @property
+    def built(self) -> bool:
+        """Whether the wrapped model is built, which can happen without a call to this one."""
+        return bool(self.model.built)
+
+    @built.setter
+    def built(self, value: bool) -> None:
+        pass
+
+    @property
+    def active_optimizer(self) -> keras.Optimizer:
+        """`optimizer`, under a name that Keras reaches before `layers` when it saves.
+
+        It stores an object at the first path that leads to it, and the wrapped
+        model may hold the same optimizer.
+        """
+        return self.optimizer
+
+    @property
     def _steps(self) -> list[tuple[augmenting.InputKey, keras.Layer]]:
         return list(zip(self._untracked.keys, self.augment, strict=True))
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        if training and self._untracked.embedded and not self._untracked.stepping:
-            raise ValueError(
-                f"{self.name} augments and mixes only in its own `fit`, but it is being trained as "
-                "a part of another model. Call `regularize` on the outermost model."
-            )
         # Keras builds a model by calling it, and on JAX no state can be made in the step.
         for key, layer in self._steps:
             if not layer.built:
                 x = self._with_channels(inputs)
                 leaf = keras.tree.flatten(x)[augmenting.locate(key, x)]
                 layer(keras.KerasTensor((None, *leaf.shape[1:]), dtype_of(leaf)))
-        return self.model(inputs, training=training)
+        # An explicit False, since image layers inside the model augment by default.
+        return self.model(inputs, training=bool(training))
 
     def symbolic_call(self, *args: Any, **kwargs: Any) -> Any:
-        self._untracked.embedded = True
-        return super().symbolic_call(*args, **kwargs)
+        raise ValueError(
+            f"{self.name} augments and mixes only in its own `fit`, so it would do nothing as a "
+            "part of another model. Build on its `.model`, and regularize the outermost model."
+        )
+
+    def make_train_function(self, force: bool = False) -> None:
+        if force or self.train_function is None:
+            super().make_train_function(force)
+            self.train_function: Any = backend.recoverable(self, self.train_function)
 
     def train_step(self, *args: Any) -> Any:
-        self._untracked.stepping = True
-        try:
-            return backend.train_step(
-                super().train_step, self._prepare, lambda: self.non_trainable_variables, *args
-            )
-        finally:
-            self._untracked.stepping = False
+        return backend.train_step(
+            super().train_step, self._prepare, lambda: self.non_trainable_variables, *args
+        )
 
     def _with_channels(self, x: Any) -> Any:
         """Adds the last axis of size 1 that the model would add, so that it is not read as width."""
@@ -248,9 +262,21 @@ class RegularizedModel(keras.Model):
         """Finds a layer of the wrapped model."""
         return self.model.get_layer(name, index)
 
-    def export(self, *args: Any, **kwargs: Any) -> Any:
-        """Exports the wrapped model, which is all that inference needs."""
-        return self.model.export(*args, **kwargs)
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As `keras.Model.export`, with the input signature of the wrapped model."""
+        if input_signature is None and not hasattr(self.model, "inputs"):
+            return self.model.export(filepath, format, verbose, **kwargs)
+        if input_signature is None:
+            sequential = isinstance(self.model, keras.Sequential)
+            input_signature = self.model.inputs if sequential else [self.model.input]
+        return super().export(filepath, format, verbose, input_signature, **kwargs)
 
     def _stock_states(self) -> dict[str, keras.Variable]:
         """The random states that Keras's own layers in `augment` do not save."""
@@ -271,7 +297,9 @@ class RegularizedModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         parts = {"model": self.model, "augment": list(map(list, self._steps)), "mix": self.mix}
-        return {"name": self.name, "seed": self.seed, **keras.saving.serialize_keras_object(parts)}
+        config = keras.saving.serialize_keras_object(parts)
+        config["model"].pop("compile_config", None)
+        return {"name": self.name, "seed": self.seed, **config}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "RegularizedModel":

@@ -1,0 +1,28 @@
+"""Times keras_reg beside its peers, on the backend and device that Keras is set to.
+
+KERAS_BACKEND=jax python -m benchmarks.run [randaugment] [step] [pieces]
+"""
+
+import argparse
+
+import keras
+
+from benchmarks import pieces, randaugment, step
+
+SUITES = {"randaugment": randaugment.main, "step": step.main, "pieces": pieces.main}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    names = parser.parse_args().suites or list(SUITES)
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
+    device = keras.ops.zeros(1).device
+    print(f"Keras {keras.version()} on {keras.backend.backend()}, {device}")
+    for name in names:
+        SUITES[name]()
+
+
+if __name__ == "__main__":
+    main()

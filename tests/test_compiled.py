@@ -1,0 +1,32 @@
+"""The whole recipe under `jit_compile=True`, which on PyTorch is `torch.compile`."""
+
+import keras
+import numpy as np
+from helpers import assert_close, classifier
+
+import keras_reg as kr
+
+L = kr.layers
+
+
+def train(jit_compile, x, y):
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((8, 8, 3))
+    h = L.StochasticBlock(keras.layers.Dense(3), 0.5)(L.GaussianNoise(1.0)(inputs))
+    h = L.StochasticDepth(0.5)([h, L.DropPath(0.5)(h)])
+    model = kr.regularize(
+        keras.Model(inputs, classifier()(h)),
+        augment=[L.RandomCrop(padding=1), L.RandomFlip("vertical"), L.RandAugment(num_ops=1)],
+        mix=L.MixUpCutMix(),
+    )
+    loss = kr.losses.SmoothedCrossentropy(from_logits=True)
+    model.compile(kr.optimizers.AdamW(), loss, metrics=["accuracy"], jit_compile=jit_compile)
+    assert model.jit_compile == jit_compile
+    return model.fit(x, y, batch_size=16, epochs=4, shuffle=False, verbose=0).history["loss"]
+
+
+def test_compiled_training_equals_uncompiled_training(rng):
+    x, y = rng.integers(0, 256, (16, 8, 8, 3), dtype="uint8"), rng.integers(0, 3, 16)
+    losses = train(True, x, y)
+    assert np.abs(np.diff(losses)).min() > 0.01
+    assert_close(np.array(losses), train(False, x, y), 2e-3)

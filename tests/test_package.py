@@ -1,0 +1,92 @@
+import doctest
+import importlib.util
+import json
+import re
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+from helpers import BACKEND, ROOT, assert_close, run_python
+
+import keras_reg as kr
+
+BACKENDS = ["tensorflow", "jax", "torch"]
+TRAIN = """
+import keras, numpy as np, keras_reg as kr
+x = np.random.default_rng(0).integers(0, 256, (16, 6, 6, 3), dtype="uint8")
+y = np.arange(16) % 3
+"""
+BUILD = """
+model = keras.Sequential([
+    keras.Input((6, 6, 3)),
+    keras.layers.Rescaling(1 / 255),
+    kr.layers.StochasticBlock(keras.layers.Dense(3), 0.5),
+    keras.layers.Flatten(),
+    keras.layers.Dense(3),
+])
+model = kr.regularize(model, augment=kr.layers.RandAugment(num_ops=1), mix=kr.layers.MixUpCutMix())
+model.compile(kr.optimizers.AdamW(), kr.losses.SmoothedCrossentropy(from_logits=True), metrics=["acc"])
+model.train_on_batch(x, y)
+"""
+
+
+def test_a_file_saved_with_one_backend_alone_trains_on_in_another(tmp_path):
+    """Over the three test runs, each backend saves once and loads once."""
+    other = BACKENDS[BACKENDS.index(BACKEND) - 1]
+    if not importlib.util.find_spec(other):
+        pytest.skip(f"{other} is not installed")
+    path = tmp_path / "model.keras"
+    hide = "".join(f"sys.modules[{name!r}] = None\n" for name in BACKENDS if name != other)
+    finish = f"model.save({str(path)!r})\nprint([model.evaluate(x, y, verbose=0)[0], float(model.train_on_batch(x, y)[0])])"
+    expected = json.loads(run_python("import sys\n" + hide + TRAIN + BUILD + finish, other))
+    x = np.random.default_rng(0).integers(0, 256, (16, 6, 6, 3), dtype="uint8")
+    y, model = np.arange(16) % 3, keras.saving.load_model(path)
+    assert model.optimizer.iterations.numpy() == 1
+    actual = [model.evaluate(x, y, verbose=0)[0], model.train_on_batch(x, y)[0]]
+    assert_close(np.array(actual), expected, 1e-3)
+
+
+def test_only_public_keras_is_used_and_one_module_names_a_backend():
+    for path in (ROOT / "keras_reg").rglob("*.py"):
+        source = path.read_text()
+        assert "keras.src" not in source, path
+        assert path.name == "backend.py" or not re.search(
+            r"(import|from) (jax|torch|tensorflow)", source
+        )
+
+
+@pytest.mark.parametrize("module", [kr.losses, kr.maths.depth])
+def test_docstring_examples_run(module):
+    result = doctest.testmod(module)
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md")))]
+)
+def test_examples_in_the_docs_run(page, rng, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    layers = keras.layers
+    scope = {
+        "keras": keras,
+        "kr": kr,
+        "images": rng.integers(0, 256, (20, 8, 8, 3), dtype="uint8"),
+        "labels": rng.integers(0, 10, 20),
+        "model": keras.Sequential([keras.Input((8, 8, 3)), layers.Flatten(), layers.Dense(10)]),
+    }
+    text = (ROOT / page).read_text()
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code.replace("epochs=100", "epochs=2"), scope)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert ((ROOT / page).parent / link).exists()
+
+
+def test_the_quickstart_reports_both_models_and_draws_the_curves(tmp_path):
+    pytest.importorskip("mlxtend")
+    picture = tmp_path / "curves.png"
+    command = [sys.executable, "examples/quickstart.py", "--epochs", "1", "--output", picture]
+    out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert re.search(r"\nplain +[\d.]+% +\d+ s\nrecipe +[\d.]+% +\d+ s\n", out)
+    assert picture.read_bytes().startswith(b"\x89PNG")
