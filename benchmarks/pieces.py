@@ -21,12 +21,10 @@ def layer_times(ours, stock, data, stock_data=None):
 
 
 def images(size):
-    batch, height, width, _ = size
+    batch = size[0]
     pixels, ids = photos(*size), np.arange(batch) % 10
     x, floats, title = tensor(pixels), tensor(pixels / 255, "float32"), "×".join(map(str, size))
-    crop = (height * 7 // 8, width * 7 // 8)
     for name, ours, stock, data in (
-        ("RandomCrop", L.RandomCrop(*crop), keras.layers.RandomCrop(*crop), x),
         ("RandomFlip", L.RandomFlip("horizontal"), keras.layers.RandomFlip("horizontal"), x),
         ("GaussianNoise", L.GaussianNoise(0.1), keras.layers.GaussianNoise(0.1), floats),
         ("DropPath", L.DropPath(0.1), keras.layers.Dropout(0.1, (None, 1, 1, 1)), floats),

@@ -58,8 +58,7 @@ def stock_recipe(x, y):
 
     def prepare(images, labels):
         images = crop(tf.pad(images, [[0, 0], [2, 2], [2, 2], [0, 0]]))
-        # Stock RandAugment takes RGB alone.
-        images = augment(tf.broadcast_to(images, (*images.shape[:3], 3)))[..., : x.shape[-1]]
+        images = augment(images)
         mixed = cutmix({"images": images, "labels": tf.one_hot(labels, 10)})
         return mixed["images"], mixed["labels"]
 

@@ -17,6 +17,7 @@ Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _NAME = keras.backend.backend()
+_BLOCK_VALUES = 2**18
 _jit: Callable[..., Any] | None
 _native: dict[str, Callable[..., Tensor]]
 
@@ -85,8 +86,8 @@ else:
         f"keras_reg needs the tensorflow, jax or torch backend. Received: KERAS_BACKEND={_NAME}."
     )
 
-#: Whether the stock layers that declare `supports_jit = False` compile all the same.
-#: The flag stands for TensorFlow's projective transform, which has no XLA kernel.
+#: Whether the stock warps that declare `supports_jit = False` compile all the same.
+#: For them the flag stands for TensorFlow's projective transform, which has no XLA kernel.
 STOCK_WARPS_COMPILE = _NAME == "jax"
 
 ops: Any = types.ModuleType("ops")
@@ -105,13 +106,31 @@ def compiled(function: Function) -> Function:
 
     @functools.lru_cache(maxsize=256)
     def specialize(**constants: Any) -> Any:
-        return jit(lambda *tensors: function(*tensors, **constants))
+        return jit(functools.partial(function, **constants))
 
     @functools.wraps(function)
     def run(*tensors: Any, **constants: Any) -> Any:
         return specialize(**constants)(*tensors)
 
     return cast(Function, run)
+
+
+def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """`function(x, *others)`, for a function that works row by row and returns the like of `x`.
+
+    PyTorch fuses nothing in eager mode, so on the CPU a large batch goes through
+    in blocks whose intermediate results stay in the cache.
+    """
+    if _NAME != "torch" or not x.is_cpu or x.requires_grad or torch.compiler.is_compiling():
+        return function(x, *others)
+    rows = max(1, _BLOCK_VALUES * len(x) // max(1, x.numel()))
+    if rows >= len(x):
+        return function(x, *others)
+    out = torch.empty_like(x)
+    for start in range(0, len(x), rows):
+        block = slice(start, start + rows)
+        out[block] = function(x[block], *(other[block] for other in others))
+    return out
 
 
 def recoverable(model: keras.Model, train_function: Callable[..., Any]) -> Callable[..., Any]:

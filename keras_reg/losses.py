@@ -8,7 +8,8 @@ import numpy as np
 
 from keras_reg import checks
 from keras_reg.backend import Tensor, ops
-from keras_reg.maths.tensors import class_ids, same_shape
+from keras_reg.maths import crossentropy
+from keras_reg.maths.tensors import same_shape
 
 __all__ = ["SmoothedCrossentropy"]
 
@@ -129,26 +130,13 @@ class SmoothedCrossentropy(keras.Loss):
         if self.axis % len(y_pred.shape) != len(y_pred.shape) - 1:
             y_pred = ops.moveaxis(y_pred, self.axis, -1)
             y_true = ops.moveaxis(y_true, self.axis, -1) if labels is None else y_true
-        if self.from_logits:
-            log_p = ops.log_softmax(y_pred, axis=-1)
-        else:
-            p = y_pred / ops.sum(y_pred, axis=-1, keepdims=True)
-            log_p = ops.log(ops.clip(p, keras.config.epsilon(), 1.0))
-        weights = None if self.class_weight is None else self._weights(y_pred.shape[-1])
-        # Skipped at 0, where a logit of -inf for a masked class would make it NaN.
-        uniform = self.smoothing * ops.mean(log_p, -1) if self.smoothing else 0.0
-
-        if labels is None:
-            y_true = y_true if weights is None else y_true * weights
-            picked = ops.sum(ops.where(y_true == 0, 0.0, log_p) * y_true, axis=-1)
-            return -((1.0 - self.smoothing) * picked + uniform * ops.sum(y_true, axis=-1))
-        ids, valid = class_ids(labels, ops.shape(y_pred)[-1])
-        picked = ops.take_along_axis(log_p, ids[..., None], axis=-1)[..., 0]
-        loss = ops.where(valid, -((1.0 - self.smoothing) * picked + uniform), np.nan)
-        if weights is not None:
-            loss = loss * ops.take(weights, ids, axis=0)
-        return (
-            loss if self.ignore_class is None else ops.where(labels == self.ignore_class, 0.0, loss)
+        return crossentropy.smoothed(
+            y_true if labels is None else labels,
+            y_pred,
+            None if self.class_weight is None else self._weights(y_pred.shape[-1]),
+            smoothing=self.smoothing,
+            floor=None if self.from_logits else keras.config.epsilon(),
+            ignore=self.ignore_class,
         )
 
     def get_config(self) -> dict[str, Any]:

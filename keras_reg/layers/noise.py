@@ -10,7 +10,11 @@ from keras_reg.maths import random
 
 @backend.compiled
 def _draw_noise(key: Tensor, like: Tensor, *, stddev: float) -> Tensor:
-    return ops.cast(random.to_normal(random.uniform(key, ops.shape(like))) * stddev, like.dtype)
+    def draw(block: Tensor, rows: Tensor) -> Tensor:
+        u = random.to_uniform(random.bits(key, ops.shape(block), rows[:1]))
+        return ops.cast(random.to_normal(u) * stddev, like.dtype)
+
+    return backend.in_blocks(draw, like, ops.arange(ops.shape(like)[0], dtype="int32"))
 
 
 @register

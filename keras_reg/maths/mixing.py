@@ -8,6 +8,7 @@ begins; `start` is `None` for any other tensor.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import random
 from keras_reg.maths.tensors import as_float, dtype_of, per_sample, to_dtype, widen
@@ -92,16 +93,22 @@ def on_grid(values: Tensor, start: int, rank: int) -> Tensor:
 
 def mix_input(x: Tensor, mix: Mix, start: int | None) -> Tensor:
     """Pastes the box into an input on the grid, and blends any other by λ. Keeps the dtype."""
-    other, rank = ops.take_rows(x, mix.partner), len(x.shape)
+    rank = len(x.shape)
+
+    def paste(own: Tensor, partner: Tensor, box: Tensor) -> Tensor:
+        return ops.where(box, ops.take_rows(x, partner), own)
+
+    def blend(own: Tensor, partner: Tensor, share: Tensor, box: Tensor | None = None) -> Tensor:
+        own, other = widen(own), widen(ops.take_rows(x, partner))
+        share = ops.cast(share if box is None else ops.where(box, 0.0, share), own.dtype)
+        return to_dtype(share * own + (1.0 - share) * other, dtype_of(x))
+
     if start is None or mix.box is None:
-        share = per_sample(mix.share, rank)
-    elif mix.blend is None:
-        return ops.where(on_grid(mix.box, start, rank), other, x)
-    else:
-        share = ops.where(on_grid(mix.box, start, rank), 0.0, per_sample(mix.blend, rank))
-    own, other = widen(x), widen(other)
-    share = ops.cast(share, own.dtype)
-    return to_dtype(share * own + (1.0 - share) * other, dtype_of(x))
+        return backend.in_blocks(blend, x, mix.partner, per_sample(mix.share, rank))
+    box = on_grid(mix.box, start, rank)
+    if mix.blend is None:
+        return backend.in_blocks(paste, x, mix.partner, box)
+    return backend.in_blocks(blend, x, mix.partner, per_sample(mix.blend, rank), box)
 
 
 def sides(y: Tensor, weight: Tensor | None, mix: Mix, start: int | None) -> list[Side]:

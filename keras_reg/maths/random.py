@@ -33,10 +33,16 @@ def _fold(x: Tensor, shift: int) -> Tensor:
     return x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))
 
 
-def bits(key: Tensor, shape: Sequence[Tensor]) -> Tensor:
-    """Random `int32` values, all distinct, from the `int32` pair (seed, step)."""
-    size = functools.reduce(operator.mul, shape, 1)
-    x = (ops.arange(size, dtype="int32") ^ key[0]) * _GOLDEN
+def bits(key: Tensor, shape: Sequence[Tensor], first_row: Tensor | None = None) -> Tensor:
+    """Random `int32` values, all distinct, from the `int32` pair (seed, step).
+
+    With `first_row`, they are the rows from there on of a larger draw.
+    """
+    row = functools.reduce(operator.mul, shape[1:], 1)
+    x = ops.arange(shape[0] * row, dtype="int32")
+    if first_row is not None:
+        x = x + first_row * row
+    x = (x ^ key[0]) * _GOLDEN
     x = (_fold(x, 16) + (key[0] + key[1] * _MIX_2)) * _MIX_1
     x = _fold(x, 13) * _MIX_2
     return ops.reshape(_fold(x, 16) * _MIX_1, tuple(shape))

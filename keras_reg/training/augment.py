@@ -14,18 +14,21 @@ from keras_reg.layers.mixing import MixingLayer
 InputKey: TypeAlias = str | int | None
 
 _MIXERS = (MixingLayer, keras.layers.MixUp, keras.layers.CutMix)
+_STOCK_WARPS = (
+    keras.layers.RandomPerspective,
+    keras.layers.RandomRotation,
+    keras.layers.RandomShear,
+    keras.layers.RandomTranslation,
+    keras.layers.RandomZoom,
+)
 _STOCK_MOVERS = (
+    *_STOCK_WARPS,
     keras.layers.AugMix,
     keras.layers.CenterCrop,
     keras.layers.RandAugment,
     keras.layers.RandomCrop,
     keras.layers.RandomElasticTransform,
     keras.layers.RandomFlip,
-    keras.layers.RandomPerspective,
-    keras.layers.RandomRotation,
-    keras.layers.RandomShear,
-    keras.layers.RandomTranslation,
-    keras.layers.RandomZoom,
 )
 
 
@@ -51,7 +54,7 @@ def _flatten(steps: Any) -> list[keras.Layer]:
                 "`augment` changes inputs alone, so it would leave the labels unmixed. Pass "
                 f"keras_reg's MixUp, CutMix or MixUpCutMix as `mix`. Received: augment={layer!r}."
             )
-        if backend.STOCK_WARPS_COMPILE and isinstance(layer, _STOCK_MOVERS):
+        if backend.STOCK_WARPS_COMPILE and isinstance(layer, _STOCK_WARPS):
             layer.supports_jit = True
     return [steps]
 
