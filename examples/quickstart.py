@@ -28,7 +28,7 @@ def mnist():
 
 def read_idx(folder, name, header):
     path = folder / name
-    data = path.read_bytes() if path.exists() else gzip.open(f"{path}.gz").read()
+    data = path.read_bytes() if path.exists() else gzip.decompress(Path(f"{path}.gz").read_bytes())
     return np.frombuffer(data, "uint8", offset=header)
 
 
@@ -129,9 +129,8 @@ def main():
         rows.append(f"{name:8}{100 * np.mean(predicted != test[1]):15.2f}%{seconds:13.0f} s")
 
     plot(histories, args.output)
-    print(
-        f"\n{args.data} on {keras.backend.backend()}: {len(train[0]):,} training images, {len(test[0]):,} held out"
-    )
+    sizes = f"{len(train[0]):,} training images, {len(test[0]):,} held out"
+    print(f"\n{args.data} on {keras.backend.backend()}: {sizes}")
     print(f"{'':8}{'held-out error':>16}{'training time':>15}", *rows, sep="\n")
     print(f"Learning curves: {args.output}")
 

@@ -110,7 +110,7 @@ class SmoothedCrossentropy(keras.Loss):
             )
         if self.ignore_class is not None:
             raise ValueError(
-                "`ignore_class` needs class ids as targets; mask one-hot rows with `sample_weight`. "
+                "`ignore_class` needs class ids; mask one-hot rows with `sample_weight`. "
                 f"Received: y_true of shape {shape}."
             )
         return None

@@ -27,7 +27,8 @@ model = keras.Sequential([
     keras.layers.Dense(3),
 ])
 model = kr.regularize(model, augment=kr.layers.RandAugment(num_ops=1), mix=kr.layers.MixUpCutMix())
-model.compile(kr.optimizers.AdamW(), kr.losses.SmoothedCrossentropy(from_logits=True), metrics=["acc"])
+loss = kr.losses.SmoothedCrossentropy(from_logits=True)
+model.compile(kr.optimizers.AdamW(), loss, metrics=["acc"])
 model.train_on_batch(x, y)
 """
 
@@ -39,7 +40,8 @@ def test_a_file_saved_with_one_backend_alone_trains_on_in_another(tmp_path):
         pytest.skip(f"{other} is not installed")
     path = tmp_path / "model.keras"
     hide = "".join(f"sys.modules[{name!r}] = None\n" for name in BACKENDS if name != other)
-    finish = f"model.save({str(path)!r})\nprint([model.evaluate(x, y, verbose=0)[0], float(model.train_on_batch(x, y)[0])])"
+    finish = f"model.save({str(path)!r})\n"
+    finish += "print([model.evaluate(x, y, verbose=0)[0], float(model.train_on_batch(x, y)[0])])"
     expected = json.loads(run_python("import sys\n" + hide + TRAIN + BUILD + finish, other))
     x = np.random.default_rng(0).integers(0, 256, (16, 6, 6, 3), dtype="uint8")
     y, model = np.arange(16) % 3, keras.saving.load_model(path)

@@ -44,14 +44,14 @@ class Grid(NamedTuple):
         return None
 
     def find_target(self, shape: Shape, are_ids: bool, dense: bool | None) -> int | None:
-        """`find` for a target, refusing to guess where a wrong guess would train on wrong labels."""
+        """`find` for a target, refusing where a wrong guess would train on wrong labels."""
         if dense is False:
             return None
         start = self.find(shape)
         if start is None and dense:
             raise ValueError(
-                f"With `dense_targets=True`, targets must have the inputs' spatial shape {self.sizes}. "
-                f"Received: targets of shape {shape}."
+                f"With `dense_targets=True`, targets must have the inputs' spatial shape "
+                f"{self.sizes}. Received: targets of shape {shape}."
             )
         if dense is None and len(shape) == 2 and shape[1] == 1:
             return None

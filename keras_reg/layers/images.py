@@ -52,7 +52,8 @@ class ImageLayer(RandomLayer):
         if last:
             expected = "(batch, height, width[, channels]) or (height, width, channels)"
         raise ValueError(
-            f"{type(self).__name__} takes images of shape {expected}. Received: shape {tuple(shape)}."
+            f"{type(self).__name__} takes images of shape {expected}. "
+            f"Received: shape {tuple(shape)}."
         )
 
     def _inspect(self, images: Any) -> str:

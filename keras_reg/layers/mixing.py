@@ -121,8 +121,8 @@ class MixingLayer(RandomLayer):
                 (dtype_of(v), tuple(v.shape)) for v in keras.tree.flatten(x) if v is not None
             ]
             raise ValueError(
-                f"{type(self).__name__} blends floats and integer images, never token ids. For text, "
-                "use manifold mixup: mix after the embedding. Cast other integers to float. "
+                f"{type(self).__name__} blends floats and integer images, never token ids. For "
+                "text, use manifold mixup: mix after the embedding. Cast other integers to float. "
                 f"Received: inputs {received}."
             )
         shape = max((tuple(leaf.shape) for leaf in chosen), key=len)
@@ -152,7 +152,7 @@ class MixingLayer(RandomLayer):
             return list(out) if isinstance(x, list) else out
         received = f"keys {list(x)}" if isinstance(x, dict) else "inputs with no targets"
         raise ValueError(
-            f"{type(self).__name__} mixes inputs with their targets: call it on `x, y[, w]`, on one "
+            f"{type(self).__name__} needs inputs and targets: call it on `x, y[, w]`, on one "
             f'such tuple, or on a dict with the keys "images" and "labels". Received: {received}.'
         )
 
@@ -220,8 +220,8 @@ class MixingLayer(RandomLayer):
         if classes is None:
             if not is_float(y):
                 raise ValueError(
-                    f"{type(self).__name__} needs `num_classes` to mix class ids; cast other targets "
-                    f"to float. Received: {dtype_of(y)} targets of shape {shape}, num_classes=None."
+                    f"{type(self).__name__} needs `num_classes` to mix class ids; cast other "
+                    f"targets to float. Received: {dtype_of(y)} targets of shape {shape}."
                 )
             return y, start
         spatial = grid.find(shape) if len(shape) > 2 or start is not None else None

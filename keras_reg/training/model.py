@@ -184,7 +184,7 @@ class RegularizedModel(keras.Model):
         )
 
     def _with_channels(self, x: Any) -> Any:
-        """Adds the last axis of size 1 that the model would add, so that it is not read as width."""
+        """Adds the channel axis that the model would add, so that width is not taken for it."""
         leaves = [
             v[..., None]
             if v is not None and spec is not None and spec.shape[len(v.shape) :] == (1,)
