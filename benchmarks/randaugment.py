@@ -7,7 +7,7 @@ from timm.data import rand_augment_transform
 from torchvision.transforms import v2
 
 import keras_reg as kr
-from benchmarks.timing import photos, race, report, traced, wait
+from benchmarks.timing import BACKEND, photos, race, report, traced, wait
 
 #: (batch, height, width, channels), and whether stock Keras, which takes seconds, runs too.
 SIZES = [
@@ -38,7 +38,8 @@ def contenders(images, with_stock):
         stock.build(images.shape)
         compiled = traced(stock)
         found["stock Keras"] = lambda: wait(stock(batch))
-        found["stock Keras, traced"] = lambda: wait(compiled(batch))
+        if BACKEND != "torch":
+            found["stock Keras, compiled"] = lambda: wait(compiled(batch))
     return found
 
 

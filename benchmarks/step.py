@@ -10,22 +10,23 @@ import keras_reg as kr
 from benchmarks.timing import photos, report
 from examples.resnet import small_resnet
 
-BATCH, STEPS, ROUNDS = 64, 12, 10
+BATCH, STEPS, ROUNDS = 64, 30, 9
 
 
-class StepTimer(keras.callbacks.Callback):
-    """Times from the end of one step to the end of the next, which includes waiting for data."""
+class EpochTimer(keras.callbacks.Callback):
+    """The mean step of each epoch. Whole epochs count all the work that tf.data does ahead."""
 
     def __init__(self):
         super().__init__()
         self.times = []
 
+    def on_epoch_begin(self, epoch, logs=None):
+        self.start = time.perf_counter()
+
     def on_train_batch_end(self, batch, logs):
-        float(logs["loss"])
-        now = time.perf_counter()
-        if batch > 1:
-            self.times.append(now - self.last)
-        self.last = now
+        if batch == STEPS - 1:
+            float(logs["loss"])
+            self.times.append((time.perf_counter() - self.start) / STEPS)
 
 
 def plain(x, y):
@@ -38,7 +39,7 @@ def plain(x, y):
 def recipe(x, y):
     model = kr.regularize(
         small_resnet(x.shape[1:], stochastic_depth=0.1),
-        augment=[kr.layers.RandomCrop(padding=2), kr.layers.RandAugment()],
+        augment=kr.layers.RandAugment(),
         mix=kr.layers.MixUpCutMix(),
     )
     loss = kr.losses.SmoothedCrossentropy(0.1, from_logits=True)
@@ -53,13 +54,10 @@ def stock_recipe(x, y):
         drop = keras.layers.Dropout(rate, noise_shape=(None, 1, 1, 1))
         return lambda x: keras.layers.Add()([shortcut(x) if shortcut else x, drop(branch(x))])
 
-    crop, cutmix = keras.layers.RandomCrop(*x.shape[1:3]), keras.layers.CutMix()
-    augment = keras.layers.RandAugment(num_ops=2, factor=0.3)
+    augment, cutmix = keras.layers.RandAugment(num_ops=2, factor=0.3), keras.layers.CutMix()
 
     def prepare(images, labels):
-        images = crop(tf.pad(images, [[0, 0], [2, 2], [2, 2], [0, 0]]))
-        images = augment(images)
-        mixed = cutmix({"images": images, "labels": tf.one_hot(labels, 10)})
+        mixed = cutmix({"images": augment(images), "labels": tf.one_hot(labels, 10)})
         return mixed["images"], mixed["labels"]
 
     dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH, drop_remainder=True)
@@ -67,8 +65,7 @@ def stock_recipe(x, y):
     model = small_resnet(x.shape[1:], stochastic_depth=0.1, block=dropout_block)
     loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
     model.compile(keras.optimizers.AdamW(weight_decay=0.05), loss, metrics=["accuracy"])
-    # Repeated, so that the pipeline is at work on every timed step, as in a long epoch.
-    return model, {"x": dataset.repeat(), "steps_per_epoch": STEPS, "shuffle": False}
+    return model, {"x": dataset, "shuffle": False}
 
 
 def main():
@@ -77,9 +74,10 @@ def main():
         builders["stock Keras in tf.data"] = stock_recipe
     for shape in ((28, 28, 1), (32, 32, 3)):
         x, y = photos(BATCH * STEPS, *shape), np.arange(BATCH * STEPS) % 10
-        runs = {name: (*build(x, y), StepTimer()) for name, build in builders.items()}
-        for _ in range(ROUNDS):
+        runs = {name: (*build(x, y), EpochTimer()) for name, build in builders.items()}
+        for _ in range(1 + ROUNDS):
             for model, data, timer in runs.values():
                 model.fit(**data, callbacks=[timer], verbose=0)
-        times = {name: timer.times for name, (_, _, timer) in runs.items()}
+        # The first round compiles.
+        times = {name: timer.times[1:] for name, (_, _, timer) in runs.items()}
         report(f"fit step, {BATCH}×{'×'.join(map(str, shape))}", times, reference="plain")

@@ -71,13 +71,15 @@ elif _NAME == "torch":
         "segment_sum": lambda x, ids, size: x.new_zeros(size).index_add_(0, ids, x),
         "cast": lambda x, dtype: x.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype),
         "clip": torch.clamp,
+        "argsort": lambda x, axis=-1: x.argsort(axis).int(),
+        "stop_gradient": torch.Tensor.detach,
         "max": torch.amax,
         "min": torch.amin,
         "pad": lambda x, widths: torch.nn.functional.pad(x, sum(widths[::-1], ())),
         "right_shift": torch.bitwise_right_shift,
-        "unstack": lambda x, count: x.unbind(),
+        "unstack": lambda x, count, axis: x.unbind(axis),
     }
-    for _name in ("concatenate", "cumsum", "mean", "ones_like", "reshape", "where"):
+    for _name in ("concatenate", "cumsum", "mean", "ones_like", "reshape", "stack", "sum", "where"):
         _native[_name] = getattr(torch, _name)
     for _name in ("cos", "erfinv", "exp", "floor", "log", "round", "sigmoid", "sin", "trunc"):
         _native[_name] = getattr(torch, _name)
@@ -113,6 +115,13 @@ def compiled(function: Function) -> Function:
         return specialize(**constants)(*tensors)
 
     return cast(Function, run)
+
+
+def calls_dominate(x: Tensor) -> bool:
+    """Whether an operation on `x` spends more time being called than computing."""
+    if _NAME != "torch" or torch.compiler.is_compiling():
+        return False
+    return bool(not x.is_cpu or x.numel() <= 4 * _BLOCK_VALUES)
 
 
 def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def test_each_operation_and_sign_is_equally_likely_at_each_position(size, photos
     assert stats.chisquare(counts, axis=1).pvalue.min() > 1e-3 / size
     assert stats.chisquare(counts.sum(0)).pvalue > 1e-3
     assert len(set(drawn[0])) == min(size, 14)
-    assert_chance(signs[(drawn >= 1) & (drawn <= 9)] > 0, 0.5)
+    assert_chance(signs[drawn < 9] > 0, 0.5)
 
 
 @pytest.mark.parametrize("size", [1, 4, 5, 15, 28])

@@ -13,6 +13,15 @@ from helpers import BACKEND, ROOT, assert_close, run_python
 import keras_reg as kr
 
 BACKENDS = ["tensorflow", "jax", "torch"]
+HIDE = """
+import sys
+from importlib.machinery import PathFinder
+class Finder(PathFinder):
+    @classmethod
+    def find_spec(cls, name, *args):
+        return None if name in {names} else super().find_spec(name, *args)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Finder
+"""
 TRAIN = """
 import keras, numpy as np, keras_reg as kr
 x = np.random.default_rng(0).integers(0, 256, (16, 6, 6, 3), dtype="uint8")
@@ -39,10 +48,10 @@ def test_a_file_saved_with_one_backend_alone_trains_on_in_another(tmp_path):
     if not importlib.util.find_spec(other):
         pytest.skip(f"{other} is not installed")
     path = tmp_path / "model.keras"
-    hide = "".join(f"sys.modules[{name!r}] = None\n" for name in BACKENDS if name != other)
+    hide = HIDE.format(names=set(BACKENDS) - {other})
     finish = f"model.save({str(path)!r})\n"
     finish += "print([model.evaluate(x, y, verbose=0)[0], float(model.train_on_batch(x, y)[0])])"
-    expected = json.loads(run_python("import sys\n" + hide + TRAIN + BUILD + finish, other))
+    expected = json.loads(run_python(hide + TRAIN + BUILD + finish, other))
     x = np.random.default_rng(0).integers(0, 256, (16, 6, 6, 3), dtype="uint8")
     y, model = np.arange(16) % 3, keras.saving.load_model(path)
     assert model.optimizer.iterations.numpy() == 1
@@ -55,7 +64,7 @@ def test_only_public_keras_is_used_and_one_module_names_a_backend():
         source = path.read_text()
         assert "keras.src" not in source, path
         assert path.name == "backend.py" or not re.search(
-            r"(import|from) (jax|torch|tensorflow)", source
+            r"(?m)^ *(import|from) (jax|torch|tensorflow)", source
         )
 
 

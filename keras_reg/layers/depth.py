@@ -1,5 +1,6 @@
 """Stochastic depth: layers that drop residual branches in training."""
 
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -124,15 +125,21 @@ class _TakeRows(keras.Layer):
         return None if previous_mask[0] is None else ops.take_rows(previous_mask[0], inputs[1])
 
 
-class _Join(keras.Layer):
+def _join(terms: Any, dtype: str, rows: Tensor, gates: Tensor) -> Tensor:
     """`[shortcut, branch]` → their sum, with the gated branch at `rows` of the shortcut."""
+    shortcut, branch = (ops.cast(x, dtype) for x in terms)
+    _check_joinable(shortcut.shape, branch.shape)
+    if rows is None:
+        return shortcut + branch
+    gates = per_sample(ops.cast(gates, dtype), len(branch.shape))
+    return ops.add_rows(shortcut, rows, branch * gates)
+
+
+class _Join(keras.Layer):
+    """`_join`, with the mask."""
 
     def call(self, inputs: Any, rows: Tensor = None, gates: Tensor = None) -> Tensor:
-        shortcut, branch = (ops.cast(x, self.compute_dtype) for x in inputs)
-        _check_joinable(shortcut.shape, branch.shape)
-        if gates is not None:
-            branch = branch * per_sample(gates, len(branch.shape))
-        return shortcut + branch if rows is None else ops.add_rows(shortcut, rows, branch)
+        return _join(inputs, self.compute_dtype, rows, gates)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
         return _joined_mask(previous_mask)
@@ -180,9 +187,13 @@ class StochasticBlock(RandomLayer):
         # Keras refuses a call argument that holds both tensors and other values, as
         # `**kwargs` would. A replayed graph passes arguments that are sorted already.
         extras = {k: kwargs.pop(k) for k in list(kwargs) if k not in _BLOCK_ARGUMENTS}
+        if "mask" in extras and "mask" not in inspect.signature(self.branch.call).parameters:
+            del extras["mask"]  # From a Sequential parent; the inputs carry the same mask.
         if args:
             kwargs["branch_args"] = list(args)
         for name, value in extras.items():
+            if name == "mask" and value is None:
+                continue
             tensors = any(hasattr(leaf, "shape") for leaf in keras.tree.flatten(value))
             kwargs.setdefault("branch_tensors" if tensors else "branch_options", {})[name] = value
         if not self.built:
@@ -204,20 +215,34 @@ class StochasticBlock(RandomLayer):
         branch_tensors: Any = None,
         branch_options: Any = None,
         training: bool = False,
+        mask: Tensor = None,
     ) -> Tensor:
         shortcut = inputs if self.shortcut is None else self.shortcut(inputs)
-        given = ([inputs, *branch_args], branch_tensors or {})
-        leaves, rows, gates = keras.tree.flatten(given), None, None
-        follows = [_is_per_sample(x, inputs.shape[0]) for x in leaves]
+        options, rows, gates = branch_options or {}, None, None
         if training and self.rate > 0:
-            key = self.next_key()
-            rows, gates = depth.draw_subset(key, ops.stop_gradient(inputs), rate=self.rate)
-            leaves = [
-                self._take([x, rows]) if f else x for x, f in zip(leaves, follows, strict=True)
-            ]
-        args, tensors = keras.tree.pack_sequence_as(given, leaves)
-        branch = self.branch(*args, **tensors, **(branch_options or {}))
-        return self._join([shortcut, branch], rows=rows, gates=gates)
+            rows, gates = depth.draw_subset(
+                self.next_key(), ops.stop_gradient(inputs), rate=self.rate
+            )
+        if mask is None and not branch_args and not branch_tensors:
+            # No mask can be about, which spares the layer calls that would carry it.
+            branch = self.branch(
+                inputs if rows is None else ops.take_subset(inputs, rows), **options
+            )
+            return _join([shortcut, branch], self.compute_dtype, rows, gates)
+
+        def follow(x: Tensor) -> Tensor:
+            return (
+                self._take([x, rows])
+                if _is_per_sample(x, inputs.shape[0]) and rows is not None
+                else x
+            )
+
+        args, tensors = keras.tree.map_structure(
+            follow, ([inputs, *branch_args], branch_tensors or {})
+        )
+        return self._join(
+            [shortcut, self.branch(*args, **tensors, **options)], rows=rows, gates=gates
+        )
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
         shortcut, branch = self.terms(operator.call, inputs, **kwargs)
@@ -232,6 +257,7 @@ class StochasticBlock(RandomLayer):
         branch_tensors: Any = None,
         branch_options: Any = None,
         training: Any = None,
+        mask: Any = None,
     ) -> list[Any]:
         """The two terms of the sum at inference, each computed by `call(layer, *arguments)`."""
         keywords = {**(branch_tensors or {}), **(branch_options or {})}

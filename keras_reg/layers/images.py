@@ -1,5 +1,6 @@
 """Image augmentation, drawn for each image."""
 
+import math
 from typing import Any
 
 import keras
@@ -61,7 +62,7 @@ class ImageLayer(RandomLayer):
             raise checks.invalid("images", "one tensor", type(images).__name__)
         axes = self._axes(images.shape)
         size = {"c": 1, **dict(zip(axes, images.shape, strict=True))}
-        if np.prod([n for n in size.values() if isinstance(n, int)], dtype=float) > _MAX_VALUES:
+        if math.prod(n for n in size.values() if isinstance(n, int)) > _MAX_VALUES:
             raise ValueError(
                 f"`images` must hold at most 2^30 values. Received: shape {tuple(images.shape)}."
             )

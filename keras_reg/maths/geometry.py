@@ -1,8 +1,7 @@
 """Operations that move pixels, by nearest sampling.
 
-Images are `(batch, height, width, channels)` of any dtype, and an amount is
-one float for each image, as `(batch, 1, 1, 1)`. The definitions are those of
-torchvision's RandAugment.
+Images are `(batch, height, width, channels)` of any dtype. A parameter has one
+value for each image, as `(batch, 1, 1, 1)`.
 """
 
 from keras_reg.backend import Tensor, ops
@@ -19,54 +18,40 @@ def _gather(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return ops.reshape(out, (*ops.shape(index)[:3], channels))
 
 
-def _sample(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Reads the pixel under each point, where pixel i covers [i, i + 1), or 0 outside."""
+def warp(
+    images: Tensor,
+    shear_x: Tensor | None = None,
+    shear_y: Tensor | None = None,
+    translate_x: Tensor | None = None,
+    translate_y: Tensor | None = None,
+    rotate: Tensor | None = None,
+) -> Tensor:
+    """Applies the warps of torchvision's RandAugment, filling with 0.
+
+    A shear is a slope about the top left corner. A translation is a share of the
+    size, cut to whole pixels. The rotation is anticlockwise, in radians.
+    """
     _, height, width, _ = ops.shape(images)
+    h, w = as_float(height), as_float(width)
+    y = (ops.arange(height, dtype="float32") + 0.5)[:, None, None]
+    x = (ops.arange(width, dtype="float32") + 0.5)[:, None]
+    # Where each pixel comes from. A term that is left out keeps the result narrow, and cheap.
+    source_y, source_x = y, x
+    if rotate is not None:
+        cos, sin, dy, dx = ops.cos(rotate), ops.sin(rotate), y - h / 2, x - w / 2
+        source_y, source_x = (cos * dy + h / 2) + sin * dx, (cos * dx + w / 2) - sin * dy
+    if translate_y is not None:
+        source_y = source_y - ops.trunc(translate_y * h)
+    if translate_x is not None:
+        source_x = source_x - ops.trunc(translate_x * w)
+    if shear_y is not None:
+        source_y = source_y + shear_y * x
+    if shear_x is not None:
+        source_x = source_x + shear_x * y
     # Clipping into a frame of zeros takes fewer passes than masking the result.
     framed = ops.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    rows = ops.cast(ops.clip(y + 1.0, 0.0, as_float(height) + 1.0), "int32")
-    columns = ops.cast(ops.clip(x + 1.0, 0.0, as_float(width) + 1.0), "int32")
-    return _gather(framed, rows, columns)
-
-
-def _centres(height: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
-    y, x = ops.arange(height, dtype="float32") + 0.5, ops.arange(width, dtype="float32") + 0.5
-    return y[:, None, None], x[:, None]
-
-
-def shear_x(images: Tensor, slope: Tensor) -> Tensor:
-    """Slides each row left by `slope` times its distance from the top."""
-    y, x = _centres(*ops.shape(images)[1:3])
-    return _sample(images, y, x + slope * y)
-
-
-def shear_y(images: Tensor, slope: Tensor) -> Tensor:
-    """Slides each column up by `slope` times its distance from the left."""
-    y, x = _centres(*ops.shape(images)[1:3])
-    return _sample(images, y + slope * x, x)
-
-
-def translate_x(images: Tensor, share: Tensor) -> Tensor:
-    """Moves right by a share of the width, cut to whole pixels."""
-    _, height, width, _ = ops.shape(images)
-    y, x = _centres(height, width)
-    return _sample(images, y, x - ops.trunc(share * as_float(width)))
-
-
-def translate_y(images: Tensor, share: Tensor) -> Tensor:
-    """Moves down by a share of the height, cut to whole pixels."""
-    _, height, width, _ = ops.shape(images)
-    y, x = _centres(height, width)
-    return _sample(images, y - ops.trunc(share * as_float(height)), x)
-
-
-def rotate(images: Tensor, radians: Tensor) -> Tensor:
-    """Turns anticlockwise about the centre."""
-    _, height, width, _ = ops.shape(images)
-    y, x = _centres(height, width)
-    middle_y, middle_x = as_float(height) / 2, as_float(width) / 2
-    y, x, cos, sin = y - middle_y, x - middle_x, ops.cos(radians), ops.sin(radians)
-    return _sample(images, (cos * y + middle_y) + sin * x, (cos * x + middle_x) - sin * y)
+    rows = ops.cast(ops.clip(source_y + 1.0, 0.0, h + 1.0), "int32")
+    return _gather(framed, rows, ops.cast(ops.clip(source_x + 1.0, 0.0, w + 1.0), "int32"))
 
 
 def crop(images: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor) -> Tensor:

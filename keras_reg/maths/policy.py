@@ -9,8 +9,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import geometry, random, tone
+from keras_reg.maths.tensors import per_sample
 
 
 @dataclass(frozen=True)
@@ -21,19 +23,28 @@ class Operation:
     limit: float = 0.0
     signed: bool = False
 
+    def amount(self, magnitude: Tensor, sign: Tensor) -> Tensor:
+        """The amount for each image, given its sign of ±1 as `(batch, 1, 1, 1)`."""
+        return (sign if self.signed else sign * sign) * (magnitude * self.limit)
+
     def __call__(self, images: Tensor, magnitude: Tensor, sign: Tensor) -> Tensor:
-        """Applies the operation, with a sign of ±1 for each image, as `(batch, 1, 1, 1)`."""
-        direction = sign if self.signed else sign * sign
-        return self.function(images, direction * (magnitude * self.limit))
+        return self.function(images, self.amount(magnitude, sign) if self.limit else None)
 
 
+def _warp(name: str, limit: float) -> Operation:
+    return Operation(lambda x, amount: geometry.warp(x, **{name: amount}), limit, signed=True)
+
+
+#: Argument of `geometry.warp` -> its amount at magnitude 1.
+_WARPS = {
+    "shear_x": 0.3,
+    "shear_y": 0.3,
+    "translate_x": 150 / 331,
+    "translate_y": 150 / 331,
+    "rotate": math.radians(30),
+}
 OPERATIONS = {
-    "identity": Operation(lambda images, amount: images),
-    "shear_x": Operation(geometry.shear_x, 0.3, signed=True),
-    "shear_y": Operation(geometry.shear_y, 0.3, signed=True),
-    "translate_x": Operation(geometry.translate_x, 150 / 331, signed=True),
-    "translate_y": Operation(geometry.translate_y, 150 / 331, signed=True),
-    "rotate": Operation(geometry.rotate, math.radians(30), signed=True),
+    **{name: _warp(name, limit) for name, limit in _WARPS.items()},
     "brightness": Operation(tone.brightness, 0.9, signed=True),
     "color": Operation(tone.color, 0.9, signed=True),
     "contrast": Operation(tone.contrast, 0.9, signed=True),
@@ -42,6 +53,7 @@ OPERATIONS = {
     "solarize": Operation(tone.solarize, 1.0),
     "autocontrast": Operation(tone.autocontrast),
     "equalize": Operation(tone.equalize),
+    "identity": Operation(lambda images, amount: images),
 }
 
 
@@ -75,19 +87,31 @@ def apply(images: Tensor, slots: Tensor, signs: Tensor, magnitude: Tensor) -> Te
         if i > 0:
             # The images stay in slot order between rounds, which saves a copy.
             rows = ops.reshape(ops.take_rows(homes[i - 1], ops.reshape(rows, (-1,))), (_GROUPS, -1))
-        groups = zip(
+        images = _apply_groups(images, rows, signs[i], magnitude)
+    return ops.take_rows(images, homes[-1])
+
+
+def _apply_groups(images: Tensor, rows: Tensor, signs: Tensor, magnitude: Tensor) -> Tensor:
+    """One round: the results for `images[rows]`, group after group."""
+    groups = list(
+        zip(
             OPERATIONS.values(),
-            ops.unstack(rows, _GROUPS),
-            ops.unstack(signs[i], _GROUPS),
+            ops.unstack(rows, _GROUPS, 0),
+            ops.unstack(signs, _GROUPS, 0),
             strict=True,
         )
-        images = ops.concatenate(
-            [
-                operation(ops.take_rows(images, group), magnitude, sign)
-                for operation, group, sign in groups
-            ]
-        )
-    return ops.take_rows(images, homes[-1])
+    )
+    parts = []
+    if backend.calls_dominate(images):
+        # One warp serves the first five groups, with each amount 0 outside its own group.
+        n = len(_WARPS)
+        amounts = ops.stack([op.amount(magnitude, sign) for op, _, sign in groups[:n]])
+        amounts = ops.reshape(per_sample(ops.eye(n), 6) * amounts, (n, -1, 1, 1, 1))
+        together = ops.take_rows(images, ops.reshape(rows[:n], (-1,)))
+        parts.append(geometry.warp(together, **dict(zip(_WARPS, amounts, strict=True))))
+        groups = groups[n:]
+    parts += [op(ops.take_rows(images, group), magnitude, sign) for op, group, sign in groups]
+    return ops.concatenate(parts)
 
 
 def _apply_one_by_one(images: Tensor, homes: Tensor, signs: Tensor, magnitude: Tensor) -> Tensor:

@@ -81,9 +81,8 @@ def to_beta(u: Tensor, alpha: Tensor) -> Tensor:
     log_v = 3.0 * ops.log(ops.clip(1.0 + z * (9.0 * d) ** -0.5, 1e-30, 1e30))
     log_u = ops.log(u[_GAMMA_TRIES:])
     accepted = log_u[1:] < 0.5 * z * z + d * (1.0 - ops.exp(log_v) + log_v)
-    chosen = log_v[0]
-    for attempt in range(1, _GAMMA_TRIES):
-        chosen = ops.where(accepted[attempt], log_v[attempt], chosen)
+    first = accepted & (ops.cumsum(ops.cast(accepted, "int32"), axis=0) == 1)
+    chosen = ops.sum(ops.where(first, log_v, 0.0), axis=0)
     # Kept as logarithms: at small alpha both gamma draws underflow, even in float32.
     log_gamma = chosen + log_u[0] / alpha
     return ops.sigmoid(log_gamma[0] - log_gamma[1])

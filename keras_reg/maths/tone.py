@@ -88,7 +88,7 @@ def autocontrast(images: Tensor, amount: Tensor) -> Tensor:
     x = widen(images)
     least, most = _over_pixels(ops.min, x), _over_pixels(ops.max, x)
     varies = most > least
-    scale = 255.0 / ops.where(varies, most - least, 255.0)
+    scale = ops.where(varies, 255.0 / ops.where(varies, most - least, 1.0), 1.0)
     return _finish((x - ops.where(varies, least, 0.0)) * scale, images)
 
 
