@@ -7,6 +7,7 @@ takes to compute, and a gather spends two passes wrapping negative indices.
 """
 
 import functools
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
@@ -76,7 +77,7 @@ elif _NAME == "torch":
         "max": torch.amax,
         "min": torch.amin,
         "pad": lambda x, widths: torch.nn.functional.pad(x, sum(widths[::-1], ())),
-        "right_shift": torch.bitwise_right_shift,
+        "right_shift": operator.rshift,
         "unstack": lambda x, count, axis: x.unbind(axis),
     }
     for _name in ("concatenate", "cumsum", "mean", "ones_like", "reshape", "stack", "sum", "where"):
@@ -122,6 +123,16 @@ def calls_dominate(x: Tensor) -> bool:
     if _NAME != "torch" or torch.compiler.is_compiling():
         return False
     return bool(not x.is_cpu or x.numel() <= 4 * _BLOCK_VALUES)
+
+
+def with_operators(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`function(*tensors)`, for a function of integer tensors that uses operators alone.
+
+    On small tensors in main memory, NumPy takes a quarter of eager PyTorch's time.
+    """
+    if calls_dominate(tensors[0]) and tensors[0].is_cpu and tensors[0].numel() <= 2**14:
+        return torch.from_numpy(function(*(tensor.numpy() for tensor in tensors)))
+    return function(*tensors)
 
 
 def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:

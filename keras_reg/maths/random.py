@@ -12,6 +12,7 @@ import math
 import operator
 from collections.abc import Sequence
 
+from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths.tensors import as_float
 
@@ -33,6 +34,13 @@ def _fold(x: Tensor, shift: int) -> Tensor:
     return x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))
 
 
+def _hash(x: Tensor, key: Tensor) -> Tensor:
+    seed, step = key[:1], key[1:]
+    x = (x ^ seed) * _GOLDEN
+    x = (_fold(x, 16) + (seed + step * _MIX_2)) * _MIX_1
+    return _fold(_fold(x, 13) * _MIX_2, 16) * _MIX_1
+
+
 def bits(key: Tensor, shape: Sequence[Tensor], first_row: Tensor | None = None) -> Tensor:
     """Random `int32` values, all distinct, from the `int32` pair (seed, step).
 
@@ -42,10 +50,7 @@ def bits(key: Tensor, shape: Sequence[Tensor], first_row: Tensor | None = None) 
     x = ops.arange(shape[0] * row, dtype="int32")
     if first_row is not None:
         x = x + first_row * row
-    x = (x ^ key[0]) * _GOLDEN
-    x = (_fold(x, 16) + (key[0] + key[1] * _MIX_2)) * _MIX_1
-    x = _fold(x, 13) * _MIX_2
-    return ops.reshape(_fold(x, 16) * _MIX_1, tuple(shape))
+    return ops.reshape(backend.with_operators(_hash, x, key), tuple(shape))
 
 
 def to_uniform(random_bits: Tensor) -> Tensor:
