@@ -41,10 +41,10 @@ if _NAME == "jax":
         function.defvjp(lambda x, r: (function(x, r), r), lambda r, g: (transpose(g, r), None))
         return function(x, rows)
 
-    # Both directions are gathers, which XLA fuses; a scatter needs a buffer of its own.
     _jit = jax.jit
     _native = {
         "take_rows": _take,
+        # Both directions are gathers, which XLA fuses; a scatter needs a buffer of its own.
         "take_subset": lambda x, rows: _linear(
             _take, functools.partial(_spread, size=len(x)), x, rows
         ),
@@ -128,7 +128,7 @@ def calls_dominate(x: Tensor) -> bool:
 def with_operators(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """`function(*tensors)`, for a function of integer tensors that uses operators alone.
 
-    On small tensors in main memory, NumPy takes a quarter of eager PyTorch's time.
+    On small tensors in main memory, a call costs less in NumPy than in eager PyTorch.
     """
     if calls_dominate(tensors[0]) and tensors[0].is_cpu and tensors[0].numel() <= 2**14:
         return torch.from_numpy(function(*(tensor.numpy() for tensor in tensors)))

@@ -26,7 +26,7 @@ def train(jit_compile, x, y):
 
 
 def test_compiled_training_equals_uncompiled_training(rng):
-    x, y = rng.integers(0, 256, (16, 8, 8, 3), dtype="uint8"), rng.integers(0, 3, 16)
+    x, y = rng.integers(0, 256, (19, 8, 8, 3), dtype="uint8"), rng.integers(0, 3, 19)
     losses = train(True, x, y)
     assert np.abs(np.diff(losses)).min() > 0.01
     assert_close(np.array(losses), train(False, x, y), 2e-3)

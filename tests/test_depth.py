@@ -136,6 +136,21 @@ def test_masks_follow_their_samples_into_the_branch_and_past_it(rng):
     np.testing.assert_array_equal(after.last("mask"), tokens != 0)
 
 
+@pytest.mark.parametrize("first", [[], [lambda: keras.Input((6,))]], ids=["unbuilt", "built"])
+def test_a_masked_sequential_model_trains_and_ignores_its_padding(first, rng):
+    blocks = [
+        L.StochasticBlock(b, 0.5) for b in (layers.Dense(4), layers.GRU(4, return_sequences=True))
+    ]
+    embedding, pool = layers.Embedding(9, 4, mask_zero=True), layers.GlobalAveragePooling1D()
+    model = keras.Sequential([*(make() for make in first), embedding, *blocks, pool])
+    tokens = rng.integers(1, 9, (10, 6)) * (np.arange(6) < 4)
+    model.compile("adam", "mse")
+    model.fit(tokens, np.ones((10, 4)), batch_size=8, verbose=0)
+    expected = pool(blocks[1](blocks[0](embedding(tokens[:, :4]))))
+    for candidate in (model, kr.strip(model)):
+        assert_close(candidate(tokens), array(expected))
+
+
 @pytest.mark.parametrize("by_keyword", [True, False])
 def test_tensor_arguments_follow_their_samples_and_shared_ones_stay(by_keyword):
     branch, x = Recorder(), np.arange(16, dtype="float32")[:, None]

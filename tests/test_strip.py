@@ -43,6 +43,7 @@ def x(rng):
     return rng.integers(0, 256, (4, 8, 8, 3), dtype="uint8")
 
 
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
 @pytest.mark.parametrize("make", [sequential, functional])
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 def test_the_stripped_model_predicts_the_same_in_stock_layers(make, policy, x, tmp_path):

@@ -187,13 +187,13 @@ class StochasticBlock(RandomLayer):
         # Keras refuses a call argument that holds both tensors and other values, as
         # `**kwargs` would. A replayed graph passes arguments that are sorted already.
         extras = {k: kwargs.pop(k) for k in list(kwargs) if k not in _BLOCK_ARGUMENTS}
-        if "mask" in extras and "mask" not in inspect.signature(self.branch.call).parameters:
-            del extras["mask"]  # From a Sequential parent; the inputs carry the same mask.
+        # A Sequential parent passes `mask`, whether or not the branch takes one.
+        mask = extras.pop("mask", None)
+        if mask is not None and "mask" in inspect.signature(self.branch.call).parameters:
+            extras["mask"] = mask
         if args:
             kwargs["branch_args"] = list(args)
         for name, value in extras.items():
-            if name == "mask" and value is None:
-                continue
             tensors = any(hasattr(leaf, "shape") for leaf in keras.tree.flatten(value))
             kwargs.setdefault("branch_tensors" if tensors else "branch_options", {})[name] = value
         if not self.built:
@@ -220,29 +220,22 @@ class StochasticBlock(RandomLayer):
         shortcut = inputs if self.shortcut is None else self.shortcut(inputs)
         options, rows, gates = branch_options or {}, None, None
         if training and self.rate > 0:
-            rows, gates = depth.draw_subset(
-                self.next_key(), ops.stop_gradient(inputs), rate=self.rate
-            )
+            key = self.next_key()
+            rows, gates = depth.draw_subset(key, ops.stop_gradient(inputs), rate=self.rate)
         if mask is None and not branch_args and not branch_tensors:
-            # No mask can be about, which spares the layer calls that would carry it.
-            branch = self.branch(
-                inputs if rows is None else ops.take_subset(inputs, rows), **options
-            )
-            return _join([shortcut, branch], self.compute_dtype, rows, gates)
+            # There is no mask, which spares the layer calls that would carry one.
+            subset = inputs if rows is None else ops.take_subset(inputs, rows)
+            terms = [shortcut, self.branch(subset, **options)]
+            return _join(terms, self.compute_dtype, rows, gates)
 
         def follow(x: Tensor) -> Tensor:
-            return (
-                self._take([x, rows])
-                if _is_per_sample(x, inputs.shape[0]) and rows is not None
-                else x
-            )
+            follows = _is_per_sample(x, inputs.shape[0]) and rows is not None
+            return self._take([x, rows]) if follows else x
 
-        args, tensors = keras.tree.map_structure(
-            follow, ([inputs, *branch_args], branch_tensors or {})
-        )
-        return self._join(
-            [shortcut, self.branch(*args, **tensors, **options)], rows=rows, gates=gates
-        )
+        given = ([inputs, *branch_args], branch_tensors or {})
+        args, tensors = keras.tree.map_structure(follow, given)
+        terms = [shortcut, self.branch(*args, **tensors, **options)]
+        return self._join(terms, rows=rows, gates=gates)
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
         shortcut, branch = self.terms(operator.call, inputs, **kwargs)
