@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from resnet import small_resnet
 
 import keras_reg as kr
@@ -83,6 +84,7 @@ def plot(histories, path):
         error.plot(epochs, 100 * (1 - np.array(history["val_accuracy"])), color=color, label=name)
     loss.set(xlabel="Epoch", ylabel="Loss (the recipe's is smoothed)", ylim=(0, 2.5))
     error.set(xlabel="Epoch", ylabel="Validation error (%)", yscale="log")
+    error.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     error.yaxis.set_major_formatter("{x:g}")
     loss.legend()
     error.legend()

@@ -24,6 +24,12 @@ def walk(root: keras.Layer) -> Iterator[keras.Layer]:
             pending += item
 
 
+def has_stock_call(layer: keras.Layer) -> bool:
+    """Whether the layer computes with Keras's own code, and not with that of a subclass."""
+    owner = next(cls for cls in type(layer).__mro__ if "call" in vars(cls))
+    return owner.__module__.startswith("keras.") and not isinstance(layer, keras.layers.Lambda)
+
+
 def declared_inputs(model: keras.Model, x: Any) -> list[keras.KerasTensor | None]:
     """The model's symbolic input for each leaf of the data `x`, where it declares one."""
     inputs = getattr(model, "inputs", None) or []

@@ -38,16 +38,6 @@ def _cannot_replace(layers: list[keras.Layer], reason: str) -> ValueError:
     return ValueError(f"`strip` cannot replace {names}: {reason}")
 
 
-def _has_stock_call(model: keras.Layer, kind: type) -> bool:
-    """Whether the model is of this kind, and no subclass of it computes something else."""
-    owner = next(cls for cls in type(model).__mro__ if "call" in vars(cls))
-    return (
-        isinstance(model, keras.Model)
-        and isinstance(model, kind)
-        and owner.__module__.startswith("keras.")
-    )
-
-
 class _Stripper:
     def __init__(self) -> None:
         self._done: dict[int, keras.Layer] = {}
@@ -67,9 +57,10 @@ class _Stripper:
             getattr(part, "compiled", False) for part in inspection.walk(layer)
         ):
             return layer
-        if _has_stock_call(layer, keras.Sequential):
+        editable = isinstance(layer, keras.Model) and inspection.has_stock_call(layer)
+        if editable and isinstance(layer, keras.Sequential):
             return self._sequential(layer)
-        if _has_stock_call(layer, keras.Function):
+        if editable and isinstance(layer, keras.Function):
             return self._functional(layer)
         if ours:
             raise _cannot_replace(

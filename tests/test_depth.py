@@ -136,10 +136,11 @@ def test_masks_follow_their_samples_into_the_branch_and_past_it(rng):
     np.testing.assert_array_equal(after.last("mask"), tokens != 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("first", [[], [lambda: keras.Input((6,))]], ids=["unbuilt", "built"])
 def test_a_masked_sequential_model_trains_and_ignores_its_padding(first, rng):
     blocks = [
-        L.StochasticBlock(b, 0.5) for b in (layers.Dense(4), layers.GRU(4, return_sequences=True))
+        L.StochasticBlock(b, 0.5) for b in (layers.Dense(4), keras.Sequential([layers.Dense(4)]))
     ]
     embedding, pool = layers.Embedding(9, 4, mask_zero=True), layers.GlobalAveragePooling1D()
     model = keras.Sequential([*(make() for make in first), embedding, *blocks, pool])

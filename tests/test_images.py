@@ -128,6 +128,8 @@ def test_every_layout_gives_the_same_pictures(make, batch):
 def test_other_inputs_are_refused(make, batch):
     with pytest.raises(ValueError, match=r"takes images of shape.*\(8, 20\)"):
         make()(np.zeros((8, 20), "uint8"))
+    with pytest.raises(ValueError, match="needs a channel axis"):
+        make()(keras.Input((12, 3)))
     with pytest.raises(ValueError, match="one tensor"):
         make()({"image": batch})
     with pytest.raises(ValueError, match=r"at most 2\^30"):

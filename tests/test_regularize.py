@@ -147,6 +147,38 @@ def test_draws_are_fresh_each_step_and_follow_the_seed(augment, data):
         assert np.abs(first[0] - different).mean() > 1
 
 
+def test_stock_layers_do_not_wrap_uint8_around(data):
+    white = np.full_like(data[0], 250)
+    (seen,) = steps_seen(*spied(0, layers.RandomBrightness(0.1)), white, data[1], epochs=1)
+    assert 250 - 25.5 <= seen.min() < 245 and seen.max() == 255
+
+
+@pytest.mark.parametrize("flip", [L.RandomFlip, layers.RandomFlip])
+def test_the_first_axis_is_always_the_batch(flip):
+    spy = Spy(16)
+    model = kr.regularize(classifier((12, 3), body=[spy]), augment=flip("vertical"))
+    model.compile("sgd", "mse")
+    x = np.broadcast_to(np.arange(16, dtype="float32")[:, None, None], (16, 12, 3))
+    for seen in steps_seen(model, spy, x, np.zeros((16, 3)), epochs=6):
+        assert_close(seen, x)
+
+
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+@pytest.mark.parametrize("make", [classifier, functional])
+def test_weights_files_fit_the_wrapper_and_the_model_alike(make, tmp_path):
+    for source, target in ((recipe(make()), make()), (make(), recipe(make()))):
+        source.save_weights(tmp_path / "checkpoint.weights.h5")
+        target.load_weights(tmp_path / "checkpoint.weights.h5")
+        np.testing.assert_equal(target.get_weights(), source.get_weights())
+
+
+def test_a_flattened_mask_is_never_left_behind(data):
+    model = kr.regularize(classifier(classes=64), augment=L.RandomFlip("vertical"))
+    model.compile("sgd", "mse")
+    with pytest.raises(ValueError, match="would stay in place"):
+        model.fit(data[0], data[0][..., 0].reshape(-1, 64), verbose=0)
+
+
 def test_a_layers_own_seed_wins(data):
     (seen,) = steps_seen(*spied(0, L.RandomCrop(padding=2, seed=9)), *data, epochs=1)
     assert_close(seen, array(L.RandomCrop(padding=2, seed=9)(data[0])))
@@ -168,6 +200,8 @@ def test_nothing_is_augmented_outside_the_training_step(data):
     for out in (model(data[0]), model(data[0], training=True), model.predict(data[0], verbose=0)):
         assert_close(out, expected)
     assert_close(model.evaluate(*data, verbose=0)[0], array(model.loss(data[1], expected)))
+    model.summary()
+    assert model.layers == inner.layers
     assert model.get_layer(index=-1) is inner.layers[-1] and model.input_shape == inner.input_shape
 
 

@@ -84,7 +84,11 @@ class ImageLayer(RandomLayer):
         return input_shape
 
     def compute_output_spec(self, images: Any, training: bool = True) -> Any:
-        self._inspect(images)
+        if self._inspect(images) == "hwc":
+            raise ValueError(
+                f"Inside a model, {type(self).__name__} needs a channel axis: it would take a "
+                f"batch of this shape for one image. Received: shape {images.shape}."
+            )
         return keras.KerasTensor(self.compute_output_shape(images.shape), images.dtype)
 
     def stock_call(self, images: Any, name: str) -> Any:

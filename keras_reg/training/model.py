@@ -110,7 +110,8 @@ class RegularizedModel(keras.Model):
         _check_model(model)
         steps = augmenting.parse(augment)
         if mix is not None and not isinstance(mix, MixingLayer):
-            raise checks.invalid("mix", "keras_reg's MixUp, CutMix or MixUpCutMix", mix)
+            expected = "an instance of MixUp, CutMix or MixUpCutMix from keras_reg, not from Keras"
+            raise checks.invalid("mix", expected, mix)
         seed = None if seed is None else checks.integer("seed", seed)
         # The policy decides whether `compile` scales the loss; casting is left to the model.
         super().__init__(
@@ -130,6 +131,10 @@ class RegularizedModel(keras.Model):
                 for part, state in enumerate(_random_states(layer)):
                     base.import_state(state, [random.child_seed(seed, (index, part)), 0])
 
+    # Keras also saves by `layers`, so a weights file fits the wrapper and the model alike.
+    layers = _from_model("layers")
+    input = _from_model("input")
+    output = _from_model("output")
     inputs = _from_model("inputs")
     outputs = _from_model("outputs")
     input_shape = _from_model("input_shape")
@@ -146,7 +151,7 @@ class RegularizedModel(keras.Model):
 
     @property
     def active_optimizer(self) -> keras.Optimizer:
-        """`optimizer`, under a name that Keras reaches before `layers` when it saves.
+        """`optimizer`, under a name that Keras reaches before `model` when it saves.
 
         It stores an object at the first path that leads to it, and the wrapped
         model may hold the same optimizer.
@@ -257,10 +262,6 @@ class RegularizedModel(keras.Model):
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_variables)
-
-    def get_layer(self, name: str | None = None, index: int | None = None) -> keras.Layer:
-        """Finds a layer of the wrapped model."""
-        return self.model.get_layer(name, index)
 
     def export(
         self,
