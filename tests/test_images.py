@@ -129,7 +129,7 @@ def test_other_inputs_are_refused(make, batch):
     with pytest.raises(ValueError, match=r"takes images of shape.*\(8, 20\)"):
         make()(np.zeros((8, 20), "uint8"))
     with pytest.raises(ValueError, match="needs a channel axis"):
-        make()(keras.Input((12, 3)))
+        make()(keras.Input((12, 3), dtype="uint8"))
     with pytest.raises(ValueError, match="one tensor"):
         make()({"image": batch})
     with pytest.raises(ValueError, match=r"at most 2\^30"):
