@@ -101,7 +101,8 @@ def compiled(function: Function) -> Function:
     """Runs `function` as one XLA program on JAX and TensorFlow, whether or not its caller is.
 
     Positional arguments are tensors, or nests of them. Keyword arguments are
-    hashable constants.
+    hashable constants. Keep it off the path of gradients: inside a step that
+    TensorFlow compiles, differentiating through it makes XLA recompile each step.
     """
     if _jit is None:
         return function

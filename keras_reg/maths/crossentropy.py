@@ -2,12 +2,10 @@
 
 import math
 
-from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths.tensors import class_ids
 
 
-@backend.compiled
 def smoothed(
     targets: Tensor,
     scores: Tensor,
