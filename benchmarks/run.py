@@ -1,15 +1,20 @@
 """Times keras_reg beside its peers, on the backend and device that Keras is set to.
 
-KERAS_BACKEND=jax python -m benchmarks.run [randaugment] [step] [pieces]
+KERAS_BACKEND=jax python -m benchmarks.run [randaugment] [step] [pieces] [optimizers]
 """
 
 import argparse
 
 import keras
 
-from benchmarks import pieces, randaugment, step
+from benchmarks import optimizers, pieces, randaugment, step
 
-SUITES = {"randaugment": randaugment.main, "step": step.main, "pieces": pieces.main}
+SUITES = {
+    "randaugment": randaugment.main,
+    "step": step.main,
+    "pieces": pieces.main,
+    "optimizers": optimizers.main,
+}
 
 
 def main():

@@ -6,6 +6,7 @@ primitives that Keras lacks or that cost too much through it: on PyTorch each
 takes to compute, and a gather spends two passes wrapping negative indices.
 """
 
+import contextlib
 import functools
 import operator
 import types
@@ -84,6 +85,8 @@ elif _NAME == "torch":
         _native[_name] = getattr(torch, _name)
     for _name in ("cos", "erfinv", "exp", "floor", "log", "round", "sigmoid", "sin", "trunc"):
         _native[_name] = getattr(torch, _name)
+    for _name in ("abs", "relu", "sign", "sqrt"):
+        _native[_name] = getattr(torch, _name)
 else:
     raise ImportError(
         f"keras_reg needs the tensorflow, jax or torch backend. Received: KERAS_BACKEND={_NAME}."
@@ -93,6 +96,9 @@ else:
 #: For them the flag stands for TensorFlow's projective transform, which has no XLA kernel.
 STOCK_WARPS_COMPILE = _NAME == "jax"
 
+#: The gradient that `keras.ops.abs`, and so Keras's L1, has at zero.
+ABS_SLOPE_AT_ZERO = float(_NAME == "jax")
+
 ops: Any = types.ModuleType("ops")
 vars(ops).update({k: v for k, v in vars(keras.ops).items() if not k.startswith("_")} | _native)
 
@@ -101,7 +107,7 @@ def compiled(function: Function) -> Function:
     """Runs `function` as one XLA program on JAX and TensorFlow, whether or not its caller is.
 
     Positional arguments are tensors, or nests of them. Keyword arguments are
-    hashable constants. Keep it off the path of gradients: inside a step that
+    hashable constants, or tensors. Keep it off the path of gradients: inside a step that
     TensorFlow compiles, differentiating through it makes XLA recompile each step.
     """
     if _jit is None:
@@ -113,8 +119,9 @@ def compiled(function: Function) -> Function:
         return jit(functools.partial(function, **constants))
 
     @functools.wraps(function)
-    def run(*tensors: Any, **constants: Any) -> Any:
-        return specialize(**constants)(*tensors)
+    def run(*tensors: Any, **keywords: Any) -> Any:
+        varying = {k: keywords.pop(k) for k, v in list(keywords.items()) if ops.is_tensor(v)}
+        return specialize(**keywords)(*tensors, **varying)
 
     return cast(Function, run)
 
@@ -154,6 +161,68 @@ def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Te
     return out
 
 
+def kth_largest(rows: Tensor, k: int) -> Tensor:
+    """The k-th largest value in each row of a matrix, as a column."""
+    return ops.top_k(rows, k)[0][:, -1:]
+
+
+def dense(gradient: Tensor) -> Tensor:
+    """A gradient as a tensor; on TensorFlow, that of an embedding can come as slices."""
+    return tf.convert_to_tensor(gradient) if _NAME == "tensorflow" else gradient
+
+
+def shrink(variables: Sequence[keras.Variable], share: Tensor) -> None:
+    """Takes a share off each variable, in place where the backend can."""
+    if _NAME == "torch":
+        with torch.no_grad():
+            torch._foreach_mul_([variable.value for variable in variables], 1 - share)
+    else:
+        for variable in variables:
+            variable.assign(variable - variable * ops.cast(share, variable.dtype))
+
+
+def replicas() -> int:
+    """The number by which each replica divides its loss, so that their gradients add up."""
+    return int(tf.distribute.get_strategy().num_replicas_in_sync) if _NAME == "tensorflow" else 1
+
+
+def outside_traces() -> Any:
+    """A context in which operations give values, even while a function is being traced."""
+    if _NAME == "torch":
+        return contextlib.nullcontext()
+    return jax.ensure_compile_time_eval() if _NAME == "jax" else tf.init_scope()
+
+
+def pullbacks(
+    function: Callable[[list[Tensor]], list[Tensor]],
+    xs: list[Tensor],
+    directions: Callable[[list[Tensor]], list[list[Tensor]]],
+) -> list[list[Tensor]]:
+    """vᵀJ for each v in `directions(function(xs))`, where J is the Jacobian at `xs`.
+
+    The results can be differentiated in turn.
+    """
+    if _NAME == "jax":
+        ys, pull = jax.vjp(function, xs)
+        return [pull(v)[0] for v in directions(ys)]
+    if _NAME == "tensorflow":
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(xs)
+            ys = function(xs)
+        return [list(map(dense, tape.gradient(ys, xs, v, "zero"))) for v in directions(ys)]
+
+    # Neither `torch.compile` nor the fused attention kernels have a second derivative.
+    @torch.compiler.disable
+    @torch.enable_grad()
+    def run(xs: list[Tensor]) -> list[list[Tensor]]:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            ys = function(xs)
+        pull = functools.partial(torch.autograd.grad, create_graph=True, materialize_grads=True)
+        return [list(pull(ys, xs, v)) for v in directions(ys)]
+
+    return list(run([x.detach().requires_grad_() for x in xs]))
+
+
 def recoverable(model: keras.Model, train_function: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a model's `train_function` so that the model outlives an error in its first step.
 
@@ -167,12 +236,7 @@ def recoverable(model: keras.Model, train_function: Callable[..., Any]) -> Calla
         except (ValueError, TypeError, KeyboardInterrupt):
             model.train_function = None
             if _NAME == "jax":
-                variables = [
-                    *model.trainable_variables,
-                    *model.non_trainable_variables,
-                    *model.optimizer.variables,
-                    *model.metrics_variables,
-                ]
+                variables = _state_variables(model)
                 for variable, value in zip(variables, keras.tree.flatten(args[0]), strict=True):
                     if not value.is_deleted():
                         variable.assign(value)
@@ -181,21 +245,40 @@ def recoverable(model: keras.Model, train_function: Callable[..., Any]) -> Calla
     return run
 
 
-def train_step(
+def run_step(
+    model: keras.Model,
     step: Callable[..., Any],
-    prepare: Callable[[Any], Any],
-    state_variables: Callable[[], Sequence[keras.Variable]],
+    before: Callable[[Any], Any],
+    after: Callable[[], None] | None,
     *args: Any,
 ) -> Any:
-    """Runs Keras's `step` on `prepare(data)`, keeping what `prepare` assigns to variables.
+    """Runs Keras's `step` on `before(data)`, then `after()`, keeping what they assign to variables.
 
-    `args` are those of `Model.train_step`. On JAX they include the values of
-    the model's non-trainable variables, which `state_variables` lists.
+    `args` are those of `Model.train_step`. On JAX they include the variables' values.
     """
     if _NAME != "jax":
-        return step(prepare(*args))
-    (trainable, values, *rest), data = args
-    variables = state_variables()
-    with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
-        data = prepare(data)
-    return step((trainable, [scope.get_current_value(v) for v in variables], *rest), data)
+        logs = step(before(*args))
+        if after is not None:
+            after()
+        return logs
+
+    def run(state: Any, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+        variables = _state_variables(model)
+        mapping = list(zip(variables, keras.tree.flatten(state), strict=True))
+        with keras.StatelessScope(mapping) as scope:
+            result = function(*args)
+        values = map(scope.get_current_value, variables)
+        return tuple([next(values) for _ in part] for part in state), result
+
+    logs, state = step(*run(args[0], before, args[1]))
+    return logs, state if after is None else run(state, after)[0]
+
+
+def _state_variables(model: keras.Model) -> list[keras.Variable]:
+    """The variables whose values JAX passes to a training step."""
+    return [
+        *model.trainable_variables,
+        *model.non_trainable_variables,
+        *model.optimizer.variables,
+        *model.metrics_variables,
+    ]

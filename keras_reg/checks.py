@@ -18,7 +18,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
 
 
-def number(name: str, value: Any, interval: str = "(-inf, inf)") -> float:
+def number(name: str, value: Any, interval: str = "(-inf, inf)", alternative: str = "") -> float:
     """A real number in an interval written as in mathematics, such as `"[0, 1)"`."""
     low, high = map(float, interval[1:-1].split(","))
     x = _plain(value)
@@ -28,7 +28,7 @@ def number(name: str, value: Any, interval: str = "(-inf, inf)") -> float:
         or not (low <= float(x) if interval[0] == "[" else low < float(x))
         or not (float(x) <= high if interval[-1] == "]" else float(x) < high)
     ):
-        raise invalid(name, f"a number in {interval}", value)
+        raise invalid(name, f"a number in {interval}{alternative and ', or '}{alternative}", value)
     return float(x)
 
 
@@ -62,6 +62,30 @@ def sequence(value: Any) -> tuple[Any, ...]:
     """The items of a list, tuple or array; anything else is one item."""
     value = _plain(value)
     return tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
+
+
+def axes(name: str, value: Any) -> tuple[int, ...]:
+    """One or more axes."""
+    found = tuple(integer(name, axis) for axis in sequence(value))
+    if not found:
+        raise invalid(name, "one or more axes", value)
+    return found
+
+
+def axes_fit(name: str, value: Any, found: tuple[int, ...], shape: Any) -> None:
+    """Raises unless the axes that `value` stands for are distinct axes of `shape`."""
+    rank = len(shape)
+    if len({axis % rank for axis in found if -rank <= axis < rank}) != len(found):
+        raise invalid(name, f"distinct axes of a weight of shape {tuple(shape)}", value)
+
+
+def feature_axis(value: Any, shape: Any = None) -> int:
+    """An axis other than the batch's, of `shape` if that is known."""
+    axis = integer("axis", value)
+    if axis == 0 or (shape is not None and abs(axis) >= len(shape)):
+        of = "" if shape is None else f" of shape {tuple(shape)}"
+        raise invalid("axis", f"an axis{of} other than the batch axis", value)
+    return axis
 
 
 def layer(name: str, value: Any) -> keras.Layer:

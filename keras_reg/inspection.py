@@ -1,27 +1,58 @@
 """Reads the structure of a model through public attributes."""
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 
 
-def walk(root: keras.Layer) -> Iterator[keras.Layer]:
-    """Yields `root` and every layer inside it, once each."""
+class Place(NamedTuple):
+    """A layer, with the way to it from the root."""
+
+    layer: keras.Layer
+    #: The names that lead to it, joined by "/".
+    path: str
+    #: The positions in `children` that lead to it. Unlike automatic names, they survive saving.
+    address: tuple[int, ...]
+
+
+def children(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers directly inside a layer, in Keras's order and without input layers."""
+    # Keras offers this list on models only, but keeps it for every layer.
+    inner = keras.Model.layers.fget(layer)
+    return [part for part in inner if not isinstance(part, keras.layers.InputLayer)]
+
+
+def places(root: keras.Layer) -> Iterator[Place]:
+    """Yields `root` and every layer inside it, once each, parents first."""
     seen: set[int] = set()
-    pending: list[Any] = [root]
+    pending = [Place(root, "", ())]
     while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, keras.Layer):
-            yield item
-            pending += vars(item).values()
-        elif isinstance(item, dict):
-            pending += item.values()
-        elif isinstance(item, list | tuple):
-            pending += item
+        place = pending.pop()
+        if id(place.layer) not in seen:
+            seen.add(id(place.layer))
+            yield place
+            pending += [
+                Place(part, f"{place.path}/{part.name}".lstrip("/"), (*place.address, i))
+                for i, part in enumerate(children(place.layer))
+            ][::-1]
+
+
+def at_address(root: keras.Layer, address: Sequence[int]) -> keras.Layer:
+    """The layer that a `Place.address` leads to."""
+    return functools.reduce(lambda layer, i: children(layer)[i], address, root)
+
+
+def walk(root: keras.Layer) -> Iterator[keras.Layer]:
+    """The layers of `places`."""
+    return (place.layer for place in places(root))
+
+
+def is_graph(layer: keras.Layer) -> bool:
+    """Whether a layer is a Sequential or Functional model, whose calls can be replayed."""
+    kinds = keras.Sequential | keras.Function
+    return isinstance(layer, keras.Model) and isinstance(layer, kinds) and has_stock_call(layer)
 
 
 def has_stock_call(layer: keras.Layer) -> bool:

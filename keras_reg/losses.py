@@ -11,7 +11,7 @@ from keras_reg.backend import Tensor, ops
 from keras_reg.maths import crossentropy
 from keras_reg.maths.tensors import same_shape
 
-__all__ = ["SmoothedCrossentropy"]
+__all__ = ["SmoothedBinaryCrossentropy", "SmoothedCrossentropy"]
 
 
 class _Unmasked(keras.Loss):
@@ -151,3 +151,60 @@ class SmoothedCrossentropy(keras.Loss):
         if isinstance(weights := config.get("class_weight"), dict):
             config = {**config, "class_weight": {int(k): w for k, w in weights.items()}}
         return cls(**config)
+
+
+@keras.saving.register_keras_serializable("keras_reg")
+class SmoothedBinaryCrossentropy(keras.Loss):
+    """Binary crossentropy against `(1 − smoothing) · target + smoothing / 2`, for each label.
+
+    A sample's loss is the mean over its labels. A target outside [0, 1] gives NaN.
+
+    >>> loss = SmoothedBinaryCrossentropy(0.2, from_logits=False)
+    >>> round(float(loss(np.array([1]), np.array([[0.8]]))), 5)
+    0.36177
+
+    Args:
+        smoothing: Share of the target that is spread evenly over yes and no.
+        from_logits: Whether predictions are logits, or else probabilities.
+        axis: The axis of the labels.
+        reduction, name, dtype: As in `SmoothedCrossentropy`.
+    """
+
+    def __init__(
+        self,
+        smoothing: float = 0.1,
+        *,
+        from_logits: bool,
+        axis: int = -1,
+        reduction: str | None = "sum_over_batch_size",
+        name: str = "smoothed_binary_crossentropy",
+        dtype: Any = "float32",
+    ) -> None:
+        super().__init__(name=name, reduction=reduction, dtype=dtype)
+        if self.dtype not in ("float32", "float64"):
+            raise checks.invalid("dtype", "float32 or float64", dtype)
+        self.smoothing = checks.number("smoothing", smoothing, "[0, 1]")
+        self.from_logits = checks.boolean("from_logits", from_logits)
+        self.axis = checks.feature_axis(axis)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        shapes = tuple(y_true.shape), tuple(y_pred.shape)
+        # One label may come with or without its axis.
+        rank = max(2, *map(len, shapes))
+        axis = checks.feature_axis(self.axis, max(*shapes, (None, 1), key=len))
+        y_true, y_pred = (
+            ops.expand_dims(y, axis) if len(y.shape) == rank - 1 else y for y in (y_true, y_pred)
+        )
+        if not same_shape(y_true.shape, y_pred.shape):
+            raise ValueError(
+                "Targets must have a value for each prediction; for class ids use "
+                f"SmoothedCrossentropy. Received: y_true of shape {shapes[0]}, y_pred of shape "
+                f"{shapes[1]}."
+            )
+        floor = None if self.from_logits else keras.config.epsilon()
+        losses = crossentropy.smoothed_binary(y_true, y_pred, smoothing=self.smoothing, floor=floor)
+        return ops.mean(losses, axis)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("smoothing", "from_logits", "axis")}
+        return {**super().get_config(), **own}

@@ -4,10 +4,12 @@ from typing import Any
 
 import keras
 
-from keras_reg import checks, inspection
+from keras_reg import checks, graph, inspection
+from keras_reg.constraints import Projection
 from keras_reg.layers.base import RandomLayer
 from keras_reg.layers.depth import StochasticBlock
 from keras_reg.layers.mixing import MixingLayer
+from keras_reg.regularizers import Penalty
 from keras_reg.training.model import RegularizedModel
 
 
@@ -16,8 +18,9 @@ def strip(model: keras.Model) -> keras.Model:
 
     The wrapper from `regularize` is removed, and each of our layers is replaced
     by the stock layers that do the same at inference. The other layers are shared
-    with `model`, weights included, and `model` itself is not changed. A compiled
-    subclassed model is copied, since its compile state cannot be removed.
+    with `model`, weights included, and `model` itself is not changed. A layer that
+    holds our regularizers or constraints is copied without them, and a compiled
+    subclassed model is copied without its compile state.
 
     Raises:
         ValueError: Naming each layer that cannot be replaced.
@@ -51,24 +54,22 @@ class _Stripper:
 
     def _strip(self, layer: keras.Layer) -> keras.Layer:
         if isinstance(layer, RegularizedModel):
-            return self.layer(layer.model)
+            return self.layer(layer.penalties.network)
         ours = _ours(layer)
-        if not ours and not any(
-            getattr(part, "compiled", False) for part in inspection.walk(layer)
-        ):
+        compiled = any(getattr(part, "compiled", False) for part in inspection.walk(layer))
+        penalized = _holds_penalties(layer)
+        if not (ours or compiled or penalized):
             return layer
-        editable = isinstance(layer, keras.Model) and inspection.has_stock_call(layer)
-        if editable and isinstance(layer, keras.Sequential):
-            return self._sequential(layer)
-        if editable and isinstance(layer, keras.Function):
-            return self._functional(layer)
+        if inspection.is_graph(layer):
+            sequential = isinstance(layer, keras.Sequential)
+            return self._sequential(layer) if sequential else graph.replay(layer, self._call)
         if ours:
             raise _cannot_replace(
                 ours,
                 f"the code of {layer.name} ({type(layer).__name__}) calls them. Only Sequential "
                 "and Functional models can be edited.",
             )
-        return _uncompiled_copy(layer) if getattr(layer, "compiled", False) else layer
+        return _plain_copy(layer) if penalized or getattr(layer, "compiled", False) else layer
 
     def _call(self, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         """Replays one call of the graph, in stock layers."""
@@ -90,13 +91,6 @@ class _Stripper:
             terms = layer.terms(self._call, inputs, **kwargs)
             return keras.layers.Add(name=name, dtype=layer.dtype_policy)(terms)
         return layer.stock_call(inputs, name)
-
-    def _functional(self, model: keras.Model) -> keras.Model:
-        # `clone_model` would copy the compile state, so it is given a view that has none.
-        view = keras.Model(model.input, model.output, name=model.name)
-        return keras.models.clone_model(
-            view, clone_function=lambda layer: layer, call_function=self._call
-        )
 
     def _sequential(self, model: keras.Sequential) -> keras.Sequential:
         if not hasattr(model, "inputs"):
@@ -124,11 +118,35 @@ def _input_like(x: keras.KerasTensor, name: str | None = None) -> keras.KerasTen
     return keras.Input(batch_shape=(None, *x.shape[1:]), dtype=x.dtype, sparse=x.sparse, name=name)
 
 
-def _uncompiled_copy(model: keras.Model) -> keras.Model:
-    classes = {type(part).__name__: type(part) for part in inspection.walk(model)}
-    with keras.saving.custom_object_scope(classes):
-        copy = type(model).from_config(model.get_config())
-    if model.built:
-        copy.build_from_config(model.get_build_config())
-        copy.set_weights(model.get_weights())
+def _is_penalty(value: Any) -> bool:
+    return isinstance(value, Penalty | Projection)
+
+
+def _holds_penalties(layer: keras.Layer) -> bool:
+    """Whether our regularizers or constraints are in the layer's config or on its weights."""
+    values = [value for part in inspection.walk(layer) for value in vars(part).values()]
+    values += [value for w in layer.weights for value in (w.regularizer, w.constraint)]
+    return any(map(_is_penalty, values))
+
+
+def _without_penalties(config: Any) -> Any:
+    if isinstance(config, list | tuple):
+        return type(config)(map(_without_penalties, config))
+    if not isinstance(config, dict):
+        return config
+    cls = keras.saving.get_registered_object(str(config.get("registered_name")))
+    if isinstance(cls, type) and issubclass(cls, Penalty | Projection):
+        return None
+    return {k: _without_penalties(v) for k, v in config.items() if k != "compile_config"}
+
+
+def _plain_copy(layer: keras.Layer) -> keras.Layer:
+    """A copy with the same weights, and without compile state or our penalties."""
+    classes = {type(part).__name__: type(part) for part in inspection.walk(layer)}
+    config = _without_penalties(keras.saving.serialize_keras_object(layer))
+    # The config comes from the live layer, and not from a file.
+    copy = keras.saving.deserialize_keras_object(config, classes, safe_mode=False)
+    if _holds_penalties(copy):
+        raise _cannot_replace([layer], "its own code creates regularizers or constraints of ours.")
+    copy.set_weights(layer.get_weights())
     return copy

@@ -115,3 +115,27 @@ def classifier(shape=(8, 8, 3), classes=3, body=(), **dense):
             keras.layers.Dense(classes, **dense),
         ]
     )
+
+
+def linear(kernel, **dense):
+    """`x @ kernel`, as a model."""
+    kernel = np.array(kernel, "float32").reshape(len(kernel), -1)
+    layer = keras.layers.Dense(kernel.shape[1], use_bias=False, **dense)
+    model = keras.Sequential([keras.Input(kernel.shape[:1]), layer])
+    layer.kernel.assign(kernel)
+    return model
+
+
+def descend(model, optimizer, x, y, steps, loss="mse", batch_size=None, **options):
+    """Fits `steps` passes over the data in one epoch, and returns its logs."""
+    options = {"jit_compile": JIT, "steps_per_execution": 50 if steps >= 50 else 1, **options}
+    model.compile(optimizer, loss, **options)
+    size = batch_size or len(keras.tree.flatten(x)[0])
+    x, y = keras.tree.map_structure(lambda v: np.concatenate([np.float32(v)] * steps), (x, y))
+    history = model.fit(x, y, batch_size=size, shuffle=False, verbose=0).history
+    return {name: values[-1] for name, values in history.items()}
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")

@@ -48,6 +48,7 @@ CASES = [
     Case(L.DropPath, {"rate": 0.5}, RATE),
     Case(L.StochasticBlock, {"rate": 0.5}, {**RATE, "branch": [abs, None], "shortcut": ["conv"]}),
     Case(L.GaussianNoise, {"stddev": 2.0}, {"stddev": [-1, float("inf"), None]}),
+    Case(L.L0Gate, {"strength": 0.1}, {"strength": [-1], "axis": [0], "temperature": [0, 2]}),
     Case(L.MixUp, {"alpha": 1.0}, {"alpha": ALPHA, **MIXING}, True),
     Case(L.CutMix, {"axes": (1, 2)}, {"alpha": ALPHA, "axes": [0, (), 1.5], **MIXING}, True),
     Case(

@@ -7,7 +7,7 @@ import torch
 from helpers import JIT, array, assert_close, gradients, tensor
 from torch.nn.functional import cross_entropy
 
-from keras_reg.losses import SmoothedCrossentropy
+from keras_reg.losses import SmoothedBinaryCrossentropy, SmoothedCrossentropy
 
 
 def reference(logits, y, smoothing, **options):
@@ -145,3 +145,27 @@ def test_a_stock_model_learns_large_labels_and_reloads(policy, tmp_path):
 def test_bad_input_is_named(options, shapes, message):
     with pytest.raises(ValueError, match=message):
         SmoothedCrossentropy(**{"from_logits": True, **options})(*map(np.ones, shapes))
+
+
+@pytest.mark.parametrize("from_logits", [True, False])
+@pytest.mark.parametrize("shape", [(8, 1), (8, 5), (8, 3, 5)])
+def test_binary_equals_keras_with_sample_weights(shape, from_logits, rng):
+    y, p, weight = rng.integers(0, 2, shape), rng.uniform(0.01, 0.99, shape), rng.random(shape[:-1])
+    scores = np.log(p / (1 - p)) if from_logits else p
+    ours = SmoothedBinaryCrossentropy(0.3, from_logits=from_logits)
+    ours = keras.losses.deserialize(keras.losses.serialize(ours))
+    expected = array(keras.losses.BinaryCrossentropy(from_logits, 0.3)(y, scores, weight))
+    assert_close(ours(y, scores, weight), expected)
+    if shape[-1] == 1:
+        for labels, values in ((y[:, 0], scores), (y, scores[:, 0]), (y[:, 0] > 0, scores[:, 0])):
+            assert_close(ours(labels, values, weight), expected)
+
+
+def test_binary_is_finite_at_extreme_logits_and_refuses_wrong_targets():
+    loss = SmoothedBinaryCrossentropy(0.2, from_logits=True)
+    y, logits = np.array([[0, 1, 1]]), np.array([[1e4, -1e4, 0]], "float16")
+    assert_close(loss(y, logits), (18_000 + np.log(2)) / 3)
+    assert_close(gradients(lambda z: loss(y, z), logits)[0], [[0.3, -0.3, -0.4 / 3]], 1e-3)
+    assert np.isnan(array(loss(2 * y - 1, logits)))
+    with pytest.raises(ValueError, match="use SmoothedCrossentropy"):
+        loss(np.array([1]), logits)

@@ -68,7 +68,7 @@ def test_only_public_keras_is_used_and_one_module_names_a_backend():
         )
 
 
-@pytest.mark.parametrize("module", [kr.losses, kr.maths.depth])
+@pytest.mark.parametrize("module", [kr.constraints, kr.losses, kr.maths.depth, kr.regularizers])
 def test_docstring_examples_run(module):
     result = doctest.testmod(module)
     assert result.attempted and not result.failed

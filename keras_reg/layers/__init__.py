@@ -1,6 +1,7 @@
 """Layers. Each works alone in a stock Keras model."""
 
 from keras_reg.layers.depth import DropPath, StochasticBlock, StochasticDepth
+from keras_reg.layers.gates import L0Gate
 from keras_reg.layers.images import RandAugment, RandomCrop, RandomFlip
 from keras_reg.layers.mixing import CutMix, MixUp, MixUpCutMix
 from keras_reg.layers.noise import GaussianNoise
@@ -10,6 +11,7 @@ __all__ = [
     "CutMix",
     "DropPath",
     "GaussianNoise",
+    "L0Gate",
     "MixUp",
     "MixUpCutMix",
     "RandAugment",

@@ -1,11 +1,12 @@
 """What all random layers share: a seed, a saved random state, and a stock stand-in."""
 
+import math
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
-from keras_reg import checks
+from keras_reg import checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import random
 
@@ -49,6 +50,16 @@ class RandomLayer(keras.Layer):
         state.assign(ops.cast(key, state.dtype))
         return key
 
+    def read(self, strength: schedules.Strength, high: float = math.inf) -> Tensor:
+        """A strength's value. Outside `regularize`, a schedule's step is the count of draws."""
+        if isinstance(strength, float):
+            return strength
+        return schedules.read(strength, high, ops.cast(self.seed_generator.state.value, "int32")[1])
+
+    def saved_weights(self) -> list[keras.Variable]:
+        """The weights that the layer made itself."""
+        return []
+
     def stock_call(self, inputs: Any, name: str) -> Any:
         """Does on symbolic tensors, with stock Keras layers, what the layer does at inference."""
         if "float" in inputs.dtype:
@@ -59,9 +70,13 @@ class RandomLayer(keras.Layer):
 
     def save_own_variables(self, store: Any) -> None:
         store["random_state"] = export_state(self.seed_generator.state)
+        for weight in self.saved_weights():
+            store[weight.name] = weight
 
     def load_own_variables(self, store: Any) -> None:
         load_state(self.seed_generator.state, store, "random_state")
+        for weight in self.saved_weights():
+            weight.assign(store[weight.name])
 
     def get_config(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in (*self.arguments, "seed")}

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_reg import checks
+from keras_reg import checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers.base import RandomLayer, register
 from keras_reg.maths import depth
@@ -43,17 +43,32 @@ class StochasticDepth(RandomLayer):
 
     arguments = ("rate",)
 
-    def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
+    def __init__(self, rate: schedules.Strength, *, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(seed, **kwargs)
-        self.rate = checks.number("rate", rate, "[0, 1)")
+        self.rate = schedules.check("rate", rate, "[0, 1)")
+        # Inference scales by the rate that training reached.
+        self.last_rate = None
+        if not isinstance(self.rate, float):
+            start = keras.initializers.Constant(schedules.value_at(self.rate, 0))
+            self.last_rate = self.add_weight(
+                (), start, "float32", trainable=False, autocast=False, name="last_rate"
+            )
+
+    def saved_weights(self) -> list[keras.Variable]:
+        return [] if self.last_rate is None else [self.last_rate]
 
     def call(self, inputs: Any, training: bool = False) -> Tensor:
         self.compute_output_shape(keras.tree.map_structure(lambda x: tuple(x.shape), inputs))
         shortcut, branch = (ops.cast(x, self.compute_dtype) for x in inputs)
         if not training:
-            return shortcut + branch * (1.0 - self.rate)
+            if self.last_rate is None:
+                return shortcut + branch * (1.0 - self.rate)
+            return shortcut + branch * ops.cast(1.0 - self.last_rate.value, branch.dtype)
+        rate = self.read(self.rate, schedules.MAX_RATE)
+        if self.last_rate is not None:
+            self.last_rate.assign(rate)
         key = self.next_key()
-        gate = depth.draw_gates(key, key[:1], rate=self.rate)
+        gate = depth.draw_gates(key, key[:1], rate=rate)
         return shortcut + branch * ops.cast(gate, branch.dtype)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -69,7 +84,8 @@ class StochasticDepth(RandomLayer):
 
     def stock_call(self, inputs: Any, name: str) -> Any:
         policy = self.dtype_policy
-        scale = keras.layers.Rescaling(1.0 - self.rate, name=f"{name}_scale", dtype=policy)
+        rate = self.rate if self.last_rate is None else float(self.last_rate.numpy())
+        scale = keras.layers.Rescaling(1.0 - rate, name=f"{name}_scale", dtype=policy)
         return keras.layers.Add(name=name, dtype=policy)([inputs[0], scale(inputs[1])])
 
 
@@ -87,16 +103,17 @@ class DropPath(RandomLayer):
 
     arguments = ("rate",)
 
-    def __init__(self, rate: float, *, seed: int | None = None, **kwargs: Any) -> None:
+    def __init__(self, rate: schedules.Strength, *, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(seed, **kwargs)
-        self.rate = checks.number("rate", rate, "[0, 1)")
+        self.rate = schedules.check("rate", rate, "[0, 1)")
 
     def call(self, inputs: Tensor, training: bool = False) -> Tensor:
         inputs = ops.cast(inputs, self.compute_dtype)
         if not training or self.rate == 0:
             return inputs
-        gates = depth.draw_gates(self.next_key(), ops.stop_gradient(inputs), rate=self.rate)
-        gates = ops.cast(gates / (1.0 - self.rate), inputs.dtype)
+        rate = self.read(self.rate, schedules.MAX_RATE)
+        gates = depth.draw_gates(self.next_key(), ops.stop_gradient(inputs), rate=rate)
+        gates = ops.cast(gates / (1.0 - rate), inputs.dtype)
         return inputs * per_sample(gates, len(inputs.shape))
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -168,7 +185,7 @@ class StochasticBlock(RandomLayer):
     def __init__(
         self,
         branch: keras.Layer,
-        rate: float,
+        rate: schedules.Strength,
         shortcut: keras.Layer | None = None,
         *,
         seed: int | None = None,
@@ -176,7 +193,7 @@ class StochasticBlock(RandomLayer):
     ) -> None:
         super().__init__(seed, **kwargs)
         self.branch = checks.layer("branch", branch)
-        self.rate = checks.number("rate", rate, "[0, 1)")
+        self.rate = schedules.check("rate", rate, "[0, 1)")
         self.shortcut = None if shortcut is None else checks.layer("shortcut", shortcut)
         self._take = _TakeRows(autocast=False, name="take_rows")
         self._join = _Join(dtype=self.dtype_policy, name="join")
@@ -219,9 +236,9 @@ class StochasticBlock(RandomLayer):
     ) -> Tensor:
         shortcut = inputs if self.shortcut is None else self.shortcut(inputs)
         options, rows, gates = branch_options or {}, None, None
-        if training and self.rate > 0:
-            key = self.next_key()
-            rows, gates = depth.draw_subset(key, ops.stop_gradient(inputs), rate=self.rate)
+        if training and self.rate != 0:
+            rate = self.read(self.rate, schedules.MAX_RATE)
+            rows, gates = depth.draw_subset(self.next_key(), ops.stop_gradient(inputs), rate=rate)
         if mask is None and not branch_args and not branch_tensors:
             # There is no mask, which spares the layer calls that would carry one.
             subset = inputs if rows is None else ops.take_subset(inputs, rows)

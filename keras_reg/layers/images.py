@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_reg import backend, checks
+from keras_reg import backend, checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers.base import RandomLayer, register
 from keras_reg.maths import geometry, policy, random
@@ -99,7 +99,7 @@ class ImageLayer(RandomLayer):
 
 @backend.compiled
 def _rand_augment(
-    key: Tensor, images: Tensor, *, num_ops: int, magnitude: float, low: Channels, high: Channels
+    key: Tensor, images: Tensor, *, num_ops: int, magnitude: Tensor, low: Channels, high: Channels
 ) -> Tensor:
     slots, signs = policy.draw(key, ops.shape(images)[0], num_ops)
     dtype, on_scale = dtype_of(images), (low, high) == ((0,), (255,))
@@ -130,7 +130,7 @@ class RandAugment(ImageLayer):
         self,
         *,
         num_ops: int = 2,
-        magnitude: float = 0.3,
+        magnitude: schedules.Strength = 0.3,
         value_range: Any = None,
         data_format: str | None = None,
         seed: int | None = None,
@@ -138,7 +138,7 @@ class RandAugment(ImageLayer):
     ) -> None:
         super().__init__(data_format, seed, **kwargs)
         self.num_ops = checks.integer("num_ops", num_ops, 0)
-        self.magnitude = checks.number("magnitude", magnitude, "[0, 1]")
+        self.magnitude = schedules.check("magnitude", magnitude, "[0, 1]")
         self.value_range = None
         if value_range is not None:
             bounds = [_channel_values("value_range", b) for b in checks.sequence(value_range)]
@@ -183,11 +183,12 @@ class RandAugment(ImageLayer):
         if not training or self.num_ops == 0:
             return images
         low, high = self._bounds(dtype_of(images))
+        magnitude = self.read(self.magnitude, 1.0)
         return _rand_augment(
             self.next_key(),
             images,
             num_ops=self.num_ops,
-            magnitude=self.magnitude,
+            magnitude=magnitude,
             low=low,
             high=high,
         )

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_reg import backend, checks
+from keras_reg import backend, checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers.base import RandomLayer, register
 from keras_reg.layers.grid import Grid
@@ -67,7 +67,7 @@ class MixingLayer(RandomLayer):
 
     def __init__(
         self,
-        prob: float,
+        prob: schedules.Strength,
         num_classes: Any,
         data_format: str | None,
         seed: int | None,
@@ -76,7 +76,7 @@ class MixingLayer(RandomLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(seed, **{**kwargs, "autocast": False})
-        self.prob = checks.number("prob", prob, "[0, 1]")
+        self.prob = schedules.check("prob", prob, "[0, 1]")
         self.num_classes = keras.tree.map_structure(
             lambda n: None if n is None else checks.integer("num_classes", n, 2), num_classes
         )
@@ -96,6 +96,7 @@ class MixingLayer(RandomLayer):
         leaves = keras.tree.flatten(x)
         chosen = [leaf for leaf, wanted in zip(leaves, blendable, strict=True) if wanted]
         grid = self._grid(x, chosen)
+        prob = self.read(self.prob, 1.0)
         mixed, mix = _mix_inputs(
             self.next_key(),
             chosen,
@@ -105,7 +106,7 @@ class MixingLayer(RandomLayer):
             cut=grid.cut if self.cutmix_alpha else (),
             mixup_alpha=self.mixup_alpha,
             cutmix_alpha=self.cutmix_alpha,
-            prob=self.prob,
+            prob=prob,
             switch_prob=self.switch_prob,
         )
         results = iter(mixed)
@@ -251,7 +252,7 @@ class MixUp(MixingLayer):
         self,
         alpha: float = 0.2,
         *,
-        prob: float = 1.0,
+        prob: schedules.Strength = 1.0,
         num_classes: Any = None,
         data_format: str | None = None,
         seed: int | None = None,
@@ -279,7 +280,7 @@ class CutMix(MixingLayer):
         self,
         *,
         alpha: float = 1.0,
-        prob: float = 1.0,
+        prob: schedules.Strength = 1.0,
         num_classes: Any = None,
         axes: Any = None,
         dense_targets: bool | None = None,
@@ -309,7 +310,7 @@ class MixUpCutMix(MixingLayer):
         mixup_alpha: float = 0.8,
         cutmix_alpha: float = 1.0,
         *,
-        prob: float = 1.0,
+        prob: schedules.Strength = 1.0,
         switch_prob: float = 0.5,
         num_classes: Any = None,
         axes: Any = None,

@@ -1,4 +1,4 @@
-"""Label-smoothed crossentropy at each position. The classes are on the last axis."""
+"""Label-smoothed crossentropy at each position."""
 
 import math
 
@@ -17,8 +17,8 @@ def smoothed(
 ) -> Tensor:
     """−Σ q·log p, with q = (1 − smoothing)·target + smoothing/K, times the class weight.
 
-    `targets` are rows, or class ids if they lack the last axis. `scores` are
-    logits if `floor` is `None`, and else probabilities, which it bounds below.
+    `targets` are rows, or class ids if they lack the last axis, that of the classes.
+    `scores` are logits if `floor` is `None`, and else probabilities, which it bounds below.
     """
     if floor is None:
         log_p = ops.log_softmax(scores, axis=-1)
@@ -38,3 +38,17 @@ def smoothed(
     if weights is not None:
         loss = loss * ops.take(weights, ids, axis=0)
     return loss if ignore is None else ops.where(targets == ignore, 0.0, loss)
+
+
+def smoothed_binary(
+    targets: Tensor, scores: Tensor, *, smoothing: float, floor: float | None
+) -> Tensor:
+    """−q·log p − (1 − q)·log(1 − p), with q = (1 − smoothing)·target + smoothing/2."""
+    q = targets * (1.0 - smoothing) + smoothing / 2
+    if floor is None:
+        loss = ops.softplus(scores) - q * scores
+    else:
+        p = ops.clip(scores, floor, 1.0 - floor)
+        loss = (q - 1.0) * ops.log(1.0 - p) - q * ops.log(p)
+    # Compiled code cannot raise, and labels of −1 and 1 would train on without a sign of it.
+    return ops.where(ops.abs(targets - 0.5) < 0.501, loss, math.nan)

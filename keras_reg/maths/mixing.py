@@ -42,7 +42,7 @@ def draw(
     *,
     mixup_alpha: float | None,
     cutmix_alpha: float | None,
-    prob: float,
+    prob: Tensor,
     switch_prob: float,
 ) -> Mix:
     """Draws a partner, λ and a box for each sample.

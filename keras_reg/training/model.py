@@ -2,19 +2,22 @@
 
 import contextlib
 import types
-import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from keras_reg import backend, checks, inspection
+from keras_reg import backend, checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers import base
-from keras_reg.layers.mixing import MixingLayer, is_blendable
+from keras_reg.layers.mixing import MixingLayer
 from keras_reg.maths import random
-from keras_reg.maths.tensors import dtype_of, is_float
+from keras_reg.maths.tensors import dtype_of
+from keras_reg.optimizers.stock import Regularizing, step_count
 from keras_reg.training import augment as augmenting
-from keras_reg.training.mixed import MixedLoss, MixedMetric, MixedTarget
+from keras_reg.training import batch, compiling
+from keras_reg.training.mixed import MixedLoss, MixedMetric
+from keras_reg.training.penalties import Penalties, Rule
 
 # The wrapper runs Keras's own versions of these, so a model's overrides would be lost.
 _REPLACED_METHODS = (
@@ -35,9 +38,10 @@ def regularize(
     *,
     augment: Any = None,
     mix: MixingLayer | None = None,
+    penalties: Any = None,
     seed: int | None = None,
 ) -> "RegularizedModel":
-    """Returns a model that augments and mixes each batch inside its compiled training step.
+    """Returns a model that augments, mixes and penalizes inside its compiled training step.
 
     It shares its weights with `model`. `evaluate`, `predict` and direct calls
     see the data unchanged. If `model` is compiled, so is the result.
@@ -48,23 +52,14 @@ def regularize(
             model with several images, a dict from the input's key or position to those.
         mix: `MixUp`, `CutMix` or `MixUpCutMix`, applied after `augment`. The loss is
             weighted by λ, so targets need no encoding.
-        seed: Seeds each layer of `augment` and `mix` that has no seed of its own.
+        penalties: A regularizer, constraint or `L0Gate`; a dict from layers, layer
+            classes or path patterns to those; or a list of any of these.
+        seed: Seeds each part of the other arguments that has no seed of its own.
     """
-    regularized = RegularizedModel(model, augment=augment, mix=mix, seed=seed)
+    regularized = RegularizedModel(model, augment=augment, mix=mix, penalties=penalties, seed=seed)
     if model.compiled:
-        _compile_like(regularized, model)
+        compiling.take_over(regularized, model)
     return regularized
-
-
-def _compile_like(regularized: keras.Model, model: keras.Model) -> None:
-    # Keras shows `metrics` only in serialized form, from which unregistered functions
-    # cannot be rebuilt. The result then stays uncompiled, and `fit` asks for `compile`.
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError, ValueError):
-        config = {**model.get_compile_config(), "optimizer": None, "loss": None}
-        config = keras.saving.deserialize_keras_object(config)
-        scaled = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-        config.update(optimizer=model.optimizer, loss=model.loss, auto_scale_loss=scaled)
-        regularized.compile(**config)
 
 
 def _check_model(model: Any) -> None:
@@ -104,6 +99,7 @@ class RegularizedModel(keras.Model):
         *,
         augment: Any = None,
         mix: MixingLayer | None = None,
+        penalties: Any = None,
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
@@ -113,6 +109,7 @@ class RegularizedModel(keras.Model):
             expected = "an instance of MixUp, CutMix or MixUpCutMix from keras_reg, not from Keras"
             raise checks.invalid("mix", expected, mix)
         seed = None if seed is None else checks.integer("seed", seed)
+        table = Penalties(model, penalties)
         # The policy decides whether `compile` scales the loss; casting is left to the model.
         super().__init__(
             name=name or f"regularized_{model.name}", dtype=model.dtype_policy, autocast=False
@@ -120,13 +117,25 @@ class RegularizedModel(keras.Model):
         self.model = model
         self.augment = [layer for _, layer in steps]
         self.mix = mix
+        self.penalties = table
+        self.gates = list(table.gates)
+        self.projections = list(table.projections)
+        self.data_loss_tracker = keras.metrics.Mean(name="data_loss")
+        self.penalty_tracker = keras.metrics.Mean(name="penalty")
         self.seed = seed
         # A namespace, since Keras would track metrics in a list, and log them twice.
-        self._untracked = types.SimpleNamespace(keys=[key for key, _ in steps], compiled_with={})
+        self._untracked = types.SimpleNamespace(
+            keys=[key for key, _ in steps],
+            compiled_with={},
+            penalty=None,
+            other_losses=None,
+            penalized=False,
+            evaluating=False,
+        )
         self.supports_masking = True
         if hasattr(model, "output_names"):
             self.output_names = model.output_names
-        for index, layer in enumerate([*self.augment, mix]):
+        for index, layer in enumerate([*self.augment, mix, *self.gates, *self.projections]):
             if seed is not None and layer is not None and getattr(layer, "seed", None) is None:
                 for part, state in enumerate(_random_states(layer)):
                     base.import_state(state, [random.child_seed(seed, (index, part)), 0])
@@ -166,15 +175,17 @@ class RegularizedModel(keras.Model):
         # Keras builds a model by calling it, and on JAX no state can be made in the step.
         for key, layer in self._steps:
             if not layer.built:
-                x = self._with_channels(inputs)
+                x = batch.with_channels(self.model, inputs)
                 leaf = keras.tree.flatten(x)[augmenting.locate(key, x)]
                 layer(keras.KerasTensor((None, *leaf.shape[1:]), dtype_of(leaf)))
-        # An explicit False, since image layers inside the model augment by default.
-        return self.model(inputs, training=bool(training))
+        # Keras calls activity regularizers at inference too, where nothing reads their values.
+        with schedules.at(None if training else 0), self.penalties.watching():
+            # An explicit False, since image layers inside the model augment by default.
+            return self.penalties.network(inputs, training=bool(training))
 
     def symbolic_call(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(
-            f"{self.name} augments and mixes only in its own `fit`, so it would do nothing as a "
+            f"{self.name} regularizes only in its own `fit`, so it would do nothing as a "
             "part of another model. Build on its `.model`, and regularize the outermost model."
         )
 
@@ -184,53 +195,86 @@ class RegularizedModel(keras.Model):
             self.train_function: Any = backend.recoverable(self, self.train_function)
 
     def train_step(self, *args: Any) -> Any:
-        return backend.train_step(
-            super().train_step, self._prepare, lambda: self.non_trainable_variables, *args
-        )
+        with contextlib.ExitStack() as stack:
 
-    def _with_channels(self, x: Any) -> Any:
-        """Adds the channel axis that the model would add, so that width is not taken for it."""
-        leaves = [
-            v[..., None]
-            if v is not None and spec is not None and spec.shape[len(v.shape) :] == (1,)
-            else v
-            for v, spec in zip(
-                keras.tree.flatten(x), inspection.declared_inputs(self.model, x), strict=True
+            def prepare(data: Any) -> Any:
+                # A sum, since on PyTorch the variable's own tensor changes during the step.
+                stack.enter_context(schedules.at(step_count(self.optimizer).value + 0))
+                return batch.prepare(self.model, self._steps, self.mix, data)
+
+            # Our optimizers apply the constraints themselves, ahead of their moving average.
+            ours = isinstance(
+                getattr(self.optimizer, "inner_optimizer", self.optimizer), Regularizing
             )
-        ]
-        return keras.tree.pack_sequence_as(x, leaves)
+            after = None if ours or not self.penalties.constrained else self.penalties.constrain
+            return backend.run_step(self, super().train_step, prepare, after, *args)
 
-    def _prepare(self, data: Any) -> Any:
-        x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
-        # On PyTorch, batches from a DataLoader are still on the host.
-        x, y, weight = keras.tree.map_structure(
-            lambda v: v if v is None else ops.convert_to_tensor(v), (x, y, weight)
-        )
-        x = augmenting.apply(self._steps, self._with_channels(x), y)
-        if self.mix is None:
-            return x, y, weight
-        if y is None:
-            raise ValueError("`mix` needs targets. Received: a batch of inputs alone.")
-        specs = inspection.declared_inputs(self.model, x)
-        blendable = list(map(self._is_blendable, keras.tree.flatten(x), specs))
-        x, mix, grid = self.mix.mix_inputs(x, blendable)
-        layer = self.mix
+    def test_step(self, *args: Any) -> Any:
+        with schedules.at(0), self._evaluating():
+            return super().test_step(*args)
 
-        def mark(target: Tensor) -> MixedTarget | None:
-            if target is None:
-                return None
-            return MixedTarget(target, mix, layer.target_start(target, grid, not is_float(target)))
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.evaluate`. The loss is the data loss, without penalties."""
+        with self._evaluating():
+            return super().evaluate(*args, **kwargs)
 
-        return x, keras.tree.map_structure(mark, y), weight
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        before, self._untracked.evaluating = self._untracked.evaluating, True
+        try:
+            yield
+        finally:
+            self._untracked.evaluating = before
 
-    def _is_blendable(self, x: Tensor, spec: keras.KerasTensor | None) -> bool:
-        if x is None or spec is None:
-            return x is not None and is_blendable(x)
-        if inspection.holds_ids(self.model, spec):
-            return False
-        if is_float(spec):
-            return is_blendable(x) or dtype_of(x) == "uint8"
-        return is_blendable(spec)
+    @property
+    def losses(self) -> list[Tensor]:
+        """The terms from `add_loss`, and then, if there are penalties, their sum."""
+        if self._untracked.other_losses is not None:
+            return list(self._untracked.other_losses)
+        others, penalty = self._split_losses()
+        return others if penalty is None else [*others, penalty]
+
+    def _split_losses(self) -> tuple[list[Tensor], Tensor | None]:
+        terms = list(super().losses)
+        # On JAX, Keras reads `losses` after the forward pass and hands the result back here.
+        if terms and terms[-1] is self._untracked.penalty:
+            return terms[:-1], terms[-1]
+        others, self._untracked.penalty = self.penalties.split(terms, self)
+        return others, self._untracked.penalty
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Tensor:
+        """The data loss, plus the penalties in training."""
+        state = self._untracked
+        with schedules.at(None if training else 0):
+            state.other_losses, penalty = self._split_losses()
+        try:
+            loss = super().compute_loss(x, y, y_pred, sample_weight, training)
+        finally:
+            state.other_losses = state.penalty = None
+        terms = [] if penalty is None else [penalty]
+        state.penalized = bool(terms or self.projections)
+        if not (training and state.penalized):
+            return loss
+        terms += [projection.penalty(self, x) for projection in self.projections]
+        penalty = sum(ops.cast(term, loss.dtype) for term in terms)
+        size, replicas = batch.size(x), backend.replicas()
+        self.data_loss_tracker.update_state(ops.stop_gradient(loss) * replicas, size)
+        self.penalty_tracker.update_state(ops.stop_gradient(penalty), size)
+        return loss + penalty / replicas
+
+    def get_metrics_result(self) -> dict[str, Any]:
+        results = dict(super().get_metrics_result())
+        # `evaluate` returns what it returns for the plain model, so that it unpacks the same.
+        if self._untracked.evaluating or not self._untracked.penalized:
+            del results["data_loss"], results["penalty"]
+        return results
 
     def compile(
         self,
@@ -244,6 +288,8 @@ class RegularizedModel(keras.Model):
     ) -> None:
         """As `keras.Model.compile`."""
         given = {"loss": loss, "metrics": metrics, "weighted_metrics": weighted_metrics}
+        optimizer = keras.optimizers.get(optimizer)
+        compiling.attach(optimizer, self.model, self.penalties)
         if self.mix is not None:
             loss = _wrap(MixedLoss, loss)
             metrics, weighted_metrics = (
@@ -298,17 +344,23 @@ class RegularizedModel(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         parts = {"model": self.model, "augment": list(map(list, self._steps)), "mix": self.mix}
+        parts["penalties"] = self.penalties.get_config()
         config = keras.saving.serialize_keras_object(parts)
         config["model"].pop("compile_config", None)
         return {"name": self.name, "seed": self.seed, **config}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "RegularizedModel":
+        build_config = config["model"].get("build_config")
         config = keras.saving.deserialize_keras_object(config, custom_objects)
+        if build_config and isinstance(config["model"], keras.Sequential):
+            # Keras would build it after this method, which needs its graph.
+            config["model"].build_from_config(build_config)
         augment: dict[augmenting.InputKey, list[keras.Layer]] = {}
         for key, layer in config["augment"]:
             augment.setdefault(key, []).append(layer)
-        return cls(**{**config, "augment": augment})
+        penalties = [Rule(**rule) for rule in config["penalties"]]
+        return cls(**{**config, "augment": augment, "penalties": penalties})
 
 
 def _wrap(wrapper: type, identifiers: Any) -> Any:

@@ -1,0 +1,98 @@
+"""Selectors: a layer, a layer class, a pattern, or a tuple of these.
+
+A pattern is a regular expression that must match whole parts of a path such as
+`backbone/block1_conv/kernel`, so that `head` does not find `multi_head_attention`.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from keras_reg import checks, inspection
+
+# Names decide as well as ranks: an attention bias, or a gamma over two axes, has rank 2.
+_BIAS_OR_NORM = re.compile(r"(.*[_.])?(bias|gamma|beta)|scale")
+
+
+def is_bias_or_norm(variable: keras.Variable) -> bool:
+    """Whether a weight is one that decay and penalties spare by default."""
+    vector = len(variable.shape) <= 1 and variable.name != "kernel"
+    return vector or _BIAS_OR_NORM.fullmatch(variable.name) is not None
+
+
+def parts(argument: str, selector: Any) -> Iterator[Any]:
+    """Checks a selector, and yields each of its layers, classes and patterns."""
+    for part in checks.sequence(selector) or [None]:
+        if isinstance(part, str):
+            yield pattern(argument, part)
+        elif issubclass(part if isinstance(part, type) else type(part), keras.Layer):
+            yield part
+        else:
+            expected = "keyed by layers, layer classes or path patterns"
+            raise checks.invalid(argument, expected, {"key": selector})
+
+
+def pattern(argument: str, text: str) -> str:
+    """A regular expression."""
+    try:
+        re.compile(f"(?:{text})")
+    except re.error as error:
+        raise ValueError(
+            f"A pattern in `{argument}` must be a regular expression, in which `.*` stands for "
+            f"any text. Received: {text!r} ({error})."
+        ) from None
+    return text
+
+
+def describe(part: Any) -> str:
+    """A selector's part, for an error message."""
+    if isinstance(part, keras.Layer):
+        return f"the layer {part.name!r}"
+    return f"the class {part.__name__}" if isinstance(part, type) else repr(part)
+
+
+def no_match(argument: str, part: Any, kind: str, names: Sequence[str]) -> ValueError:
+    """The error for a selector that finds nothing among `names`."""
+    shown = ", ".join([*names[:6], "…", *names[-6:]] if len(names) > 12 else names)
+    hint = " A pattern must match whole parts of a path; `.*` stands for any text."
+    return ValueError(
+        f"`{argument}` names {describe(part)}, which matches no {kind}."
+        f"{hint if isinstance(part, str) else ''} There are: {shown or 'none'}."
+    )
+
+
+def layers(part: Any, model: keras.Model) -> list[inspection.Place]:
+    """The places in `model` of the layers that one part of a selector names."""
+    places = list(inspection.places(model))
+    if isinstance(part, keras.Layer):
+        return [place for place in places if place.layer is part]
+    if isinstance(part, type):
+        return [place for place in places[1:] if isinstance(place.layer, part)]
+    return [place for place in places[1:] if re.search(f"(^|/)(?:{part})$", place.path)]
+
+
+def weights(
+    part: Any, variables: Sequence[keras.Variable], model: keras.Model | None, spare: bool = True
+) -> list[int]:
+    """The positions in `variables` of the weights that one part of a selector names.
+
+    With `spare`, biases and normalization weights are left out, unless a pattern
+    spells out their name or nothing else is found.
+    """
+    if isinstance(part, str):
+        found = re.compile(f"(^|/)(?:{part})($|/)").search
+        # A variable's own path lacks the names of the models that its layer was put in later.
+        places = [] if model is None else inspection.places(model)
+        full = {id(w): f"{place.path}/{w.name}" for place in places for w in place.layer.weights}
+        chosen = {id(v) for v in variables if found(v.path) or found(full.get(id(v), v.path))}
+    else:
+        owners = [part] if isinstance(part, keras.Layer) else [p.layer for p in layers(part, model)]
+        chosen = {id(w) for owner in owners for w in owner.weights}
+    positions = [i for i, variable in enumerate(variables) if id(variable) in chosen]
+    spelled = re.findall(r"\w+", part) if isinstance(part, str) else ()
+    main = [i for i in positions if not is_bias_or_norm(variables[i])]
+    if not (spare and main):
+        return positions
+    return sorted({*main, *(i for i in positions if variables[i].name in spelled)})

@@ -1,0 +1,71 @@
+"""What happens to a batch between `fit` and Keras's own training step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_reg import inspection
+from keras_reg.backend import Tensor, ops
+from keras_reg.layers.mixing import MixingLayer, is_blendable
+from keras_reg.maths.tensors import dtype_of, is_float
+from keras_reg.training import augment
+from keras_reg.training.mixed import MixedTarget
+
+
+def size(x: Any) -> Tensor:
+    """The number of samples in the inputs."""
+    return ops.shape(next(leaf for leaf in keras.tree.flatten(x) if leaf is not None))[0]
+
+
+def with_channels(model: keras.Model, x: Any) -> Any:
+    """Adds the channel axis that the model would add, so that width is not taken for it."""
+    leaves = [
+        v[..., None]
+        if v is not None and spec is not None and spec.shape[len(v.shape) :] == (1,)
+        else v
+        for v, spec in zip(keras.tree.flatten(x), inspection.declared_inputs(model, x), strict=True)
+    ]
+    return keras.tree.pack_sequence_as(x, leaves)
+
+
+def continuous(model: keras.Model, x: Any) -> list[bool]:
+    """For each leaf of the inputs, whether it holds quantities and not ids."""
+
+    def holds_quantities(x: Tensor, spec: keras.KerasTensor | None) -> bool:
+        if x is None or spec is None:
+            return x is not None and is_blendable(x)
+        if inspection.holds_ids(model, spec):
+            return False
+        if is_float(spec):
+            return is_blendable(x) or dtype_of(x) == "uint8"
+        return is_blendable(spec)
+
+    return list(map(holds_quantities, keras.tree.flatten(x), inspection.declared_inputs(model, x)))
+
+
+def prepare(
+    model: keras.Model,
+    steps: Sequence[tuple[augment.InputKey, keras.Layer]],
+    layer: MixingLayer | None,
+    data: Any,
+) -> Any:
+    """Augments a batch with `steps`, and mixes it with `layer`."""
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+    # On PyTorch, batches from a DataLoader are still on the host.
+    x, y, weight = keras.tree.map_structure(
+        lambda v: v if v is None else ops.convert_to_tensor(v), (x, y, weight)
+    )
+    x = augment.apply(steps, with_channels(model, x), y)
+    if layer is None:
+        return x, y, weight
+    if y is None:
+        raise ValueError("`mix` needs targets. Received: a batch of inputs alone.")
+    x, mix, grid = layer.mix_inputs(x, continuous(model, x))
+
+    def mark(target: Tensor) -> MixedTarget | None:
+        if target is None:
+            return None
+        return MixedTarget(target, mix, layer.target_start(target, grid, not is_float(target)))
+
+    return x, keras.tree.map_structure(mark, y), weight

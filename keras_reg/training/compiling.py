@@ -1,0 +1,80 @@
+"""How a regularized model gets its optimizer, and tells it about the penalties."""
+
+import contextlib
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import keras
+
+from keras_reg.constraints import TopK
+from keras_reg.optimizers.stock import Regularizing
+from keras_reg.training.penalties import Penalties
+
+
+def _parts(optimizer: Any) -> list[keras.Optimizer]:
+    """The optimizers that do the updates, inside any that scale the loss or share out the work."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return [part for part in getattr(inner, "optimizers", [inner]) if part is not None]
+
+
+def attach(optimizer: Any, model: keras.Model, penalties: Penalties) -> None:
+    """Hands our optimizers the model and its added penalties."""
+    added = {id(weight): each for weight, each in penalties.on_weights}
+    for part in _parts(optimizer):
+        if isinstance(part, Regularizing):
+            part.attach(model, added)
+        elif part.use_ema:
+            own = [weight.constraint for weight in model.trainable_weights]
+            if any(isinstance(c, TopK) for each in (own, *added.values()) for c in each):
+                raise ValueError(
+                    "With a stock optimizer, `use_ema=True` ends `fit` on an average that breaks "
+                    "TopK's budget. Use `kr.optimizers.SGD` or `AdamW`. "
+                    f"Received: optimizer={type(part).__name__}."
+                )
+
+
+def take_over(regularized: keras.Model, model: keras.Model) -> None:
+    """Compiles `regularized` as `model` is compiled, or leaves that to the user."""
+    optimizer = model.optimizer
+    if optimizer is not None and (regularized.gates or regularized.penalties.on_weights):
+        ours = [isinstance(part, Regularizing) for part in _parts(optimizer)]
+        if any(ours):
+            # Ours would go on applying the penalties when `model` itself is trained.
+            with warnings.catch_warnings(action="ignore"):
+                config = keras.optimizers.serialize(optimizer)
+            optimizer = keras.optimizers.deserialize(config, _custom_classes(optimizer))
+        elif regularized.gates and optimizer.built:
+            return  # It has no state for the gates, and a copy would lose its exclusions.
+    # Keras shows `metrics` only in serialized form, from which unregistered functions
+    # cannot be rebuilt. The result then stays uncompiled, and `fit` asks for `compile`.
+    config = None
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError, ValueError):
+        saved = {**model.get_compile_config(), "optimizer": None, "loss": None}
+        config = keras.saving.deserialize_keras_object(saved)
+    if config is None:
+        return
+    scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    config.update(optimizer=optimizer, loss=model.loss, auto_scale_loss=scaled)
+    regularized.compile(**config)
+    if optimizer is not model.optimizer and model.optimizer.built:
+        optimizer.build(regularized.trainable_variables)
+        _copy_state(model.optimizer, optimizer)
+
+
+def _custom_classes(optimizer: keras.Optimizer) -> dict[str, type]:
+    """The classes of an optimizer's parts and schedules, which need not be registered."""
+    values = [v for part in _parts(optimizer) for v in (part, *vars(part).values())]
+    kinds = (keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
+    return {type(value).__name__: type(value) for value in values if isinstance(value, kinds)}
+
+
+def _copy_state(source: keras.Optimizer, target: keras.Optimizer) -> None:
+    """Copies each variable that both have, so that training goes on where it was."""
+    values = defaultdict(list)
+    for variable in reversed(source.variables):
+        values[variable.name, tuple(variable.shape)].append(variable)
+    for variable in target.variables:
+        if same := values[variable.name, tuple(variable.shape)]:
+            # Through NumPy, since a step on JAX deletes the buffers that it is given.
+            variable.assign(same.pop().numpy())
