@@ -14,7 +14,7 @@ from sklearn.linear_model import lasso_path
 
 import keras_reg as kr
 
-STEPS = 500
+STEPS = 1000
 
 
 def trace(x, y, alphas):
@@ -25,7 +25,7 @@ def trace(x, y, alphas):
     dense = keras.layers.Dense(1, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input(x.shape[1:]), dense])
     model = kr.regularize(model, penalties=kr.regularizers.L1(strength))
-    model.compile(kr.optimizers.AdamW(0.01, weight_decay=0.0, amsgrad=True), "mse")
+    model.compile(kr.optimizers.SGD(0.1, momentum=0.9), "mse")
 
     path = []
     record = keras.callbacks.LambdaCallback(

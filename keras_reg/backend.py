@@ -96,8 +96,8 @@ else:
 #: For them the flag stands for TensorFlow's projective transform, which has no XLA kernel.
 STOCK_WARPS_COMPILE = _NAME == "jax"
 
-#: The gradient that `keras.ops.abs`, and so Keras's L1, has at zero.
-ABS_SLOPE_AT_ZERO = float(_NAME == "jax")
+#: Whether `keras.ops.abs`, and so Keras's L1, has a gradient of 1 at zero instead of 0.
+ABS_RISES_AT_ZERO = _NAME == "jax"
 
 ops: Any = types.ModuleType("ops")
 vars(ops).update({k: v for k, v in vars(keras.ops).items() if not k.startswith("_")} | _native)
@@ -162,8 +162,19 @@ def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Te
 
 
 def kth_largest(rows: Tensor, k: int) -> Tensor:
-    """The k-th largest value in each row of a matrix, as a column."""
-    return ops.top_k(rows, k)[0][:, -1:]
+    """The k-th largest value in each row of a matrix, as a column. None may be negative."""
+    if _NAME == "torch":
+        return rows.topk(k, sorted=False).values.amin(1, keepdim=True)
+    # XLA's top-k sorts. Such floats are ordered as their bits are, which 31 counts can find.
+    size = 64 if rows.dtype == "float64" else 32
+    bits = ops.view(rows, f"int{size}")
+
+    def refine(level: Tensor, bit: Tensor) -> tuple[Tensor, Tensor]:
+        count = ops.sum(ops.cast(bits >= level + bit, "int32"), 1, keepdims=True)
+        return ops.where(count >= k, level + bit, level), bit // 2
+
+    start = (bits[:, :1] * 0, ops.convert_to_tensor(1 << (size - 2), bits.dtype))
+    return ops.view(ops.while_loop(lambda level, bit: bit > 0, refine, start)[0], f"float{size}")
 
 
 def dense(gradient: Tensor) -> Tensor:

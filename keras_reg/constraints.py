@@ -36,6 +36,9 @@ class Projection(keras.constraints.Constraint):
     def __call__(self, w: Tensor) -> Tensor:
         w = ops.convert_to_tensor(w)
         spanned = self.spanned_axes(w.shape)
+        if len(spanned) == len(w.shape):
+            whole = self.project(ops.reshape(widen(w), (1, -1)))
+            return ops.cast(ops.reshape(whole, tuple(w.shape)), dtype_of(w))
         order = (*norms.other_axes(spanned, len(w.shape)), *spanned)
         moved = ops.transpose(widen(w), order)
         rows = ops.reshape(moved, (-1, math.prod(w.shape[axis] for axis in spanned)))

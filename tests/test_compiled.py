@@ -6,18 +6,20 @@ from helpers import assert_close, classifier
 
 import keras_reg as kr
 
-L = kr.layers
+L, R = kr.layers, kr.regularizers
 
 
 def train(jit_compile, x, y):
     keras.utils.set_random_seed(0)
     inputs = keras.Input((8, 8, 3))
-    h = L.StochasticBlock(keras.layers.Dense(3), 0.5)(L.GaussianNoise(1.0)(inputs))
+    dense, ramp = keras.layers.Dense(3), keras.optimizers.schedules.PolynomialDecay(0.0, 8, 1.0)
+    h = L.StochasticBlock(dense, 0.5)(L.GaussianNoise(1.0)(inputs))
     h = L.StochasticDepth(0.5)([h, L.DropPath(0.5)(h)])
     model = kr.regularize(
         keras.Model(inputs, classifier()(h)),
         augment=[L.RandomCrop(padding=1), L.RandomFlip("vertical"), L.RandAugment(num_ops=1)],
         mix=L.MixUpCutMix(),
+        penalties={dense: [R.L1(ramp), R.ActivityL1(1e-3), kr.constraints.L2Ball(1.0)]},
     )
     loss = kr.losses.SmoothedCrossentropy(from_logits=True)
     model.compile(kr.optimizers.AdamW(), loss, metrics=["accuracy"], jit_compile=jit_compile)

@@ -2,6 +2,7 @@ import doctest
 import importlib.util
 import json
 import re
+import runpy
 import subprocess
 import sys
 
@@ -100,4 +101,13 @@ def test_the_quickstart_reports_both_models_and_draws_the_curves(tmp_path):
     command = [sys.executable, "examples/quickstart.py", "--epochs", "1", "--output", picture]
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     assert re.search(r"\nplain +[\d.]+% +\d+ s\nrecipe +[\d.]+% +\d+ s\n", out)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_lasso_example_follows_scikit_learn(tmp_path, monkeypatch, capsys):
+    picture = tmp_path / "path.png"
+    monkeypatch.setattr(sys, "argv", ["", "--points", "2", "--output", str(picture)])
+    runpy.run_path(ROOT / "examples/lasso_path.py", run_name="__main__")
+    gap = re.search(r"Largest gap to scikit-learn: (.*)", capsys.readouterr().out)[1]
+    assert float(gap) < 1e-3
     assert picture.read_bytes().startswith(b"\x89PNG")

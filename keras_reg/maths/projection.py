@@ -2,12 +2,12 @@
 
 from keras_reg import backend
 from keras_reg.backend import Tensor, ops
-from keras_reg.maths import norms
 
 
+@backend.compiled
 def l2_ball(rows: Tensor, *, radius: float) -> Tensor:
     """The nearest rows with ‖row‖₂ ≤ radius."""
-    length = norms.lengths(rows, (1,))
+    length = ops.sqrt(ops.sum(rows * rows, 1, keepdims=True))
     return rows * ops.where(length > radius, radius / length, 1.0)
 
 

@@ -32,21 +32,25 @@ def before(
     l1: Tensor,
     group: Tensor,
     axes: Axes,
-    slope_at_zero: Tensor,
-    scale: Tensor,
+    slope_at_zero: Tensor | None,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradient with the dual added at the zeros, and the subgradient now in it.
 
     `gradient` is `scale` times that of the whole objective, in which the penalty
-    had `slope_at_zero`.
+    had no slope at zero, or else `slope_at_zero`.
     """
-    slope = l1 * ops.sign(w)
+    sign = ops.sign(w)
+    # A factor and not a mask, since selecting by an irregular mask is slow on eager PyTorch.
+    zero = 1.0 - sign * sign
+    kept = dual * zero
+    slope = kept + l1 * sign
     if axes is not None:
         length = norms.lengths(w, axes)
         slope = slope + w * (group / ops.where(length == 0, 1.0, length))
-    zero = w == 0
-    corrected = ops.where(zero, gradient + (dual - slope_at_zero) * scale, gradient)
-    return corrected, ops.where(zero, dual, slope)
+    if slope_at_zero is not None:
+        kept = kept - slope_at_zero * zero
+    return gradient + (kept if scale == 1 else kept * scale), slope
 
 
 @backend.compiled

@@ -73,7 +73,8 @@ class SparseWeight:
             "group": total([p.strength for p in groups]),
             "axes": groups[0].spanned_axes(w.shape) if groups else None,
         }
-        slope = total([p.l1 for p in lassos if type(p) in _STOCK_L1]) * backend.ABS_SLOPE_AT_ZERO
+        stock = [p.l1 for p in lassos if type(p) in _STOCK_L1]
+        slope = total(stock) if stock and backend.ABS_RISES_AT_ZERO else None
         dense = widen(backend.dense(gradient))
         dense, dual = proximal.before(
             dense, w, self._value("dual"), slope_at_zero=slope, scale=scale, **terms

@@ -89,8 +89,8 @@ class Regularizing(keras.Optimizer):
         self, reference_variable: keras.Variable, name: str | None = None, *args: Any, **kwargs: Any
     ) -> keras.Variable:
         slot = super().add_variable_from_reference(reference_variable, name, *args, **kwargs)
-        if weight := self._own.weights.get(id(reference_variable)):
-            weight.slots[name] = slot
+        if id(reference_variable) in self._own.weights:
+            self._own.weights[id(reference_variable)].slots[name] = slot
         return slot
 
     def build(self, var_list: Sequence[keras.Variable]) -> None:
@@ -154,7 +154,8 @@ class Regularizing(keras.Optimizer):
             weight.project()
 
     def _decay(self, variables: Sequence[keras.Variable], rate: Tensor) -> None:
-        if variables and (steps := self.gradient_accumulation_steps):
+        steps = self.gradient_accumulation_steps
+        if variables and steps:
             rate = rate * ops.cast((step_count(self).value + 1) % steps == 0, "float32")
         groups: dict[float, list[keras.Variable]] = {}
         for variable in variables:
