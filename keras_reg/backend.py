@@ -256,6 +256,13 @@ def recoverable(model: keras.Model, train_function: Callable[..., Any]) -> Calla
     return run
 
 
+def optimizer_value(model: keras.Model, variable: keras.Variable, *args: Any) -> Tensor:
+    """What an optimizer's variable holds as `Model.train_step` begins with `args`."""
+    if _NAME == "jax":
+        return args[0][2][[id(v) for v in model.optimizer.variables].index(id(variable))]
+    return variable.value + 0  # A copy, since the step changes the variable in place.
+
+
 def run_step(
     model: keras.Model,
     step: Callable[..., Any],

@@ -21,12 +21,17 @@ def _fused(stock: Any) -> Any:
     return type(stock.__new__(stock))
 
 
+def unwrapped(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """The optimizer inside a `LossScaleOptimizer`, and any other as it is."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def step_count(optimizer: keras.Optimizer) -> keras.Variable:
     """The batches that an optimizer has seen, at which Keras reads a learning rate's schedule.
 
     `iterations` counts updates, which are fewer under gradient accumulation.
     """
-    return getattr(optimizer, "inner_optimizer", optimizer).variables[0]
+    return unwrapped(optimizer).variables[0]
 
 
 class Regularizing(keras.Optimizer):

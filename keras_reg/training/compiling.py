@@ -8,13 +8,13 @@ from typing import Any
 import keras
 
 from keras_reg.constraints import TopK
-from keras_reg.optimizers.stock import Regularizing
+from keras_reg.optimizers.stock import Regularizing, unwrapped
 from keras_reg.training.penalties import Penalties
 
 
 def _parts(optimizer: Any) -> list[keras.Optimizer]:
     """The optimizers that do the updates, inside any that scale the loss or share out the work."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = unwrapped(optimizer)
     return [part for part in getattr(inner, "optimizers", [inner]) if part is not None]
 
 

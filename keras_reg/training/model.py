@@ -1,6 +1,7 @@
 """`regularize`, and the model that it returns."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from keras_reg.layers import base
 from keras_reg.layers.mixing import MixingLayer
 from keras_reg.maths import random
 from keras_reg.maths.tensors import dtype_of
-from keras_reg.optimizers.stock import Regularizing, step_count
+from keras_reg.optimizers.stock import Regularizing, step_count, unwrapped
 from keras_reg.training import augment as augmenting
 from keras_reg.training import batch, compiling
 from keras_reg.training.mixed import MixedLoss, MixedMetric
@@ -179,9 +180,9 @@ class RegularizedModel(keras.Model):
                 leaf = keras.tree.flatten(x)[augmenting.locate(key, x)]
                 layer(keras.KerasTensor((None, *leaf.shape[1:]), dtype_of(leaf)))
         # Keras calls activity regularizers at inference too, where nothing reads their values.
-        with schedules.at(None if training else 0), self.penalties.watching():
+        with schedules.at(None if training else 0):
             # An explicit False, since image layers inside the model augment by default.
-            return self.penalties.network(inputs, training=bool(training))
+            return self.penalties.forward(inputs, training=bool(training))
 
     def symbolic_call(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(
@@ -195,18 +196,11 @@ class RegularizedModel(keras.Model):
             self.train_function: Any = backend.recoverable(self, self.train_function)
 
     def train_step(self, *args: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-
-            def prepare(data: Any) -> Any:
-                # A sum, since on PyTorch the variable's own tensor changes during the step.
-                stack.enter_context(schedules.at(step_count(self.optimizer).value + 0))
-                return batch.prepare(self.model, self._steps, self.mix, data)
-
-            # Our optimizers apply the constraints themselves, ahead of their moving average.
-            ours = isinstance(
-                getattr(self.optimizer, "inner_optimizer", self.optimizer), Regularizing
-            )
-            after = None if ours or not self.penalties.constrained else self.penalties.constrain
+        prepare = functools.partial(batch.prepare, self.model, self._steps, self.mix)
+        # Our optimizers apply the constraints themselves, ahead of their moving average.
+        ours = isinstance(unwrapped(self.optimizer), Regularizing)
+        after = None if ours or not self.penalties.constrained else self.penalties.constrain
+        with schedules.at(backend.optimizer_value(self, step_count(self.optimizer), *args)):
             return backend.run_step(self, super().train_step, prepare, after, *args)
 
     def test_step(self, *args: Any) -> Any:

@@ -1,8 +1,7 @@
 """The `penalties` argument: one table from weights and layers to what acts on them."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -178,23 +177,23 @@ class Penalties:
                 table.setdefault(tuple(address), []).append(rule.penalty)
         return [(inspection.at_address(self.model, a), added) for a, added in table.items()]
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        """A context for the forward pass, in which the chosen layers have their activity penalties.
+    def forward(self, inputs: Any, training: bool) -> Any:
+        """Calls the network, with the added activity penalties on their layers for that time.
 
         Keras shows a layer's output to its `activity_regularizer` wherever the layer
         is called, in the code of a subclass too.
         """
-        return self._watching() if self._on_outputs else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+        changed = []
+        try:
             for layer, added in self._on_outputs:
                 own = layer.activity_regularizer
                 if not isinstance(own, _Watcher):  # Replicas can be in their passes at once.
-                    stack.callback(setattr, layer, "activity_regularizer", own)
+                    changed.append((layer, own))
                     layer.activity_regularizer = _Watcher(own, added)
-            yield
+            return self.network(inputs, training=training)
+        finally:
+            for layer, own in changed:
+                layer.activity_regularizer = own
 
     def split(self, terms: list[Tensor], owner: keras.Model) -> tuple[list[Tensor], Tensor | None]:
         """Parts `owner.losses` into its other terms, and the sum of all penalties."""
