@@ -1,19 +1,20 @@
 """Times keras_reg beside its peers, on the backend and device that Keras is set to.
 
-KERAS_BACKEND=jax python -m benchmarks.run [randaugment] [step] [pieces] [optimizers]
+KERAS_BACKEND=jax python -m benchmarks.run [randaugment] [step] [pieces] [optimizers] [depth]
 """
 
 import argparse
 
 import keras
 
-from benchmarks import optimizers, pieces, randaugment, step
+from benchmarks import depth, optimizers, pieces, randaugment, step
 
 SUITES = {
     "randaugment": randaugment.main,
     "step": step.main,
     "pieces": pieces.main,
     "optimizers": optimizers.main,
+    "depth": depth.main,
 }
 
 

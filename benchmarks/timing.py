@@ -54,8 +54,8 @@ def traced(layer):
     return run
 
 
-def race(contenders, rounds=5, seconds=0.2):
-    """The times of each function's calls, after one call to warm it up."""
+def race(contenders, rounds=5, seconds=0.2, budget=10):
+    """The times of each function's calls, after one to warm it up. Each gets `budget` seconds."""
     times = {name: [] for name in contenders}
     for function in contenders.values():
         function()
@@ -63,7 +63,7 @@ def race(contenders, rounds=5, seconds=0.2):
         for name, function in contenders.items():
             deadline = time.perf_counter() + seconds
             while (start := time.perf_counter()) < deadline and (
-                len(times[name]) < 2 or sum(times[name]) < 10
+                len(times[name]) < 2 or sum(times[name]) < budget
             ):
                 function()
                 times[name].append(time.perf_counter() - start)

@@ -76,7 +76,7 @@ def axes_fit(name: str, value: Any, found: tuple[int, ...], shape: Any) -> None:
     """Raises unless the axes that `value` stands for are distinct axes of `shape`."""
     rank = len(shape)
     if len({axis % rank for axis in found if -rank <= axis < rank}) != len(found):
-        raise invalid(name, f"distinct axes of a weight of shape {tuple(shape)}", value)
+        raise invalid(name, f"distinct axes of shape {tuple(shape)}", value)
 
 
 def feature_axis(value: Any, shape: Any = None) -> int:

@@ -50,18 +50,6 @@ class L1(Penalty):
         return _scaled(self.l1, norms.l1(ops.convert_to_tensor(x)))
 
 
-@keras.saving.register_keras_serializable("keras_reg")
-class _Halved(keras.optimizers.schedules.LearningRateSchedule):
-    def __init__(self, schedule: Any) -> None:
-        self.schedule = schedules.check("weight_decay", schedule)
-
-    def __call__(self, step: Tensor) -> Tensor:
-        return self.schedule(step) / 2  # type: ignore[operator]
-
-    def get_config(self) -> dict[str, Any]:
-        return {"schedule": self.schedule}
-
-
 @_register
 class L2(Penalty):
     """l2·Σw², as in Keras."""
@@ -78,8 +66,7 @@ class L2(Penalty):
         >>> L2.from_weight_decay(0.1)
         L2(l2=0.05)
         """
-        decay = schedules.check("weight_decay", weight_decay)
-        return cls(decay / 2 if isinstance(decay, float) else _Halved(decay))
+        return cls(schedules.scale(schedules.check("weight_decay", weight_decay), 0.5))
 
     def __call__(self, x: Tensor) -> Tensor:
         return _scaled(self.l2, norms.squared(ops.convert_to_tensor(x)))

@@ -33,6 +33,31 @@ class at(contextlib.AbstractContextManager[None]):
         _clock.step = self.outer
 
 
+def running() -> bool:
+    """Whether this is a step of a regularized model."""
+    return getattr(_clock, "step", None) is not None
+
+
+@keras.saving.register_keras_serializable("keras_reg")
+class Scaled(LearningRateSchedule):
+    """A schedule times a number."""
+
+    def __init__(self, schedule: Any, factor: float) -> None:
+        self.schedule: Any = check("schedule", schedule)
+        self.factor = factor
+
+    def __call__(self, step: Tensor) -> Tensor:
+        return self.schedule(step) * self.factor
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule": self.schedule, "factor": self.factor}
+
+
+def scale(strength: Strength, factor: float) -> Strength:
+    """`strength · factor`."""
+    return strength * factor if isinstance(strength, float) else Scaled(strength, factor)
+
+
 def check(name: str, value: Any, interval: str = "[0, inf)") -> Strength:
     """A number in `interval`, or a schedule that is inside it at each step that it names."""
     if isinstance(value, dict) and "class_name" in value:

@@ -63,14 +63,17 @@ def no_match(argument: str, part: Any, kind: str, names: Sequence[str]) -> Value
     )
 
 
+def names(part: Any, op: Any, path: str) -> bool:
+    """Whether one part of a selector names a layer or operation that has this path."""
+    if isinstance(part, str):
+        return re.search(f"(^|/)(?:{part})$", path) is not None
+    return isinstance(op, part) if isinstance(part, type) else op is part
+
+
 def layers(part: Any, model: keras.Model) -> list[inspection.Place]:
     """The places in `model` of the layers that one part of a selector names."""
-    places = list(inspection.places(model))
-    if isinstance(part, keras.Layer):
-        return [place for place in places if place.layer is part]
-    if isinstance(part, type):
-        return [place for place in places[1:] if isinstance(place.layer, part)]
-    return [place for place in places[1:] if re.search(f"(^|/)(?:{part})$", place.path)]
+    root, *inside = inspection.places(model)
+    return [root] if part is model else [p for p in inside if names(part, p.layer, p.path)]
 
 
 def weights(

@@ -4,12 +4,13 @@ from typing import Any
 
 import keras
 
-from keras_reg import checks, graph, inspection
+from keras_reg import checks, inspection
 from keras_reg.constraints import Projection
 from keras_reg.layers.base import RandomLayer
-from keras_reg.layers.depth import StochasticBlock
 from keras_reg.layers.mixing import MixingLayer
+from keras_reg.layers.wrapping import WrappingLayer
 from keras_reg.regularizers import Penalty
+from keras_reg.surgery import replay
 from keras_reg.training.model import RegularizedModel
 
 
@@ -62,7 +63,7 @@ class _Stripper:
             return layer
         if inspection.is_graph(layer):
             sequential = isinstance(layer, keras.Sequential)
-            return self._sequential(layer) if sequential else graph.replay(layer, self._call)
+            return self._sequential(layer) if sequential else replay.replay(layer, self._call)
         if ours:
             raise _cannot_replace(
                 ours,
@@ -87,9 +88,8 @@ class _Stripper:
         count = self._calls[id(layer)] = self._calls.get(id(layer), 0) + 1
         name = layer.name if count == 1 else f"{layer.name}_call_{count}"
         inputs = args[0] if args else kwargs.pop("inputs" if "inputs" in kwargs else "images")
-        if isinstance(layer, StochasticBlock):
-            terms = layer.terms(self._call, inputs, **kwargs)
-            return keras.layers.Add(name=name, dtype=layer.dtype_policy)(terms)
+        if isinstance(layer, WrappingLayer):
+            return layer.stock_calls(self._call, inputs, name, **kwargs)
         return layer.stock_call(inputs, name)
 
     def _sequential(self, model: keras.Sequential) -> keras.Sequential:

@@ -70,6 +70,7 @@ def run_python(code, backend=BACKEND):
     return result.stdout.strip().splitlines()[-1]
 
 
+@keras.saving.register_keras_serializable("tests")
 class Spy(keras.Layer):
     """Passes its input on, and keeps the last batch that it saw in training, compiled or not."""
 

@@ -15,10 +15,14 @@ def train(jit_compile, x, y):
     dense, ramp = keras.layers.Dense(3), keras.optimizers.schedules.PolynomialDecay(0.0, 8, 1.0)
     h = L.StochasticBlock(dense, 0.5)(L.GaussianNoise(1.0)(inputs))
     h = L.StochasticDepth(0.5)([h, L.DropPath(0.5)(h)])
+    h = keras.layers.Dense(3, name="whole")(h)
+    h = keras.layers.Add(name="sum")([h, keras.layers.Dense(3)(h)])
     model = kr.regularize(
         keras.Model(inputs, classifier()(h)),
         augment=[L.RandomCrop(padding=1), L.RandomFlip("vertical"), L.RandAugment(num_ops=1)],
         mix=L.MixUpCutMix(),
+        stochastic_depth={("sum", "whole"): 0.5},
+        label_noise=0.2,
         penalties={dense: [R.L1(ramp), R.ActivityL1(1e-3), kr.constraints.L2Ball(1.0)]},
     )
     loss = kr.losses.SmoothedCrossentropy(from_logits=True)

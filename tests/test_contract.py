@@ -26,6 +26,8 @@ class Case:
         branch = {}
         if self.cls is L.StochasticBlock:
             branch["branch"] = keras.layers.Dense(3, kernel_initializer="ones")
+        if self.cls is L.WeightNoise:
+            branch["layer"] = keras.layers.Dense(3, kernel_initializer="ones")
         return self.cls(**{**branch, **self.arguments, **changes})
 
     def apply(self, layer, x, **kwargs):
@@ -47,7 +49,14 @@ CASES = [
     Case(L.StochasticDepth, {"rate": 0.5}, RATE),
     Case(L.DropPath, {"rate": 0.5}, RATE),
     Case(L.StochasticBlock, {"rate": 0.5}, {**RATE, "branch": [abs, None], "shortcut": ["conv"]}),
-    Case(L.GaussianNoise, {"stddev": 2.0}, {"stddev": [-1, float("inf"), None]}),
+    Case(
+        L.GaussianNoise,
+        {"stddev": 2.0},
+        {"stddev": [-1, float("inf"), None], "relative": [1], "shared_axes": [()]},
+    ),
+    Case(L.GaussianDropout, {"rate": 0.3, "shared_axes": [1]}, RATE),
+    Case(L.DropBlock, {"rate": 0.3, "block_size": (2, 3)}, {**RATE, "block_size": [0, 1.5, ()]}),
+    Case(L.WeightNoise, {"stddev": 0.5}, {"stddev": [-1], "layer": [abs]}),
     Case(L.L0Gate, {"strength": 0.1}, {"strength": [-1], "axis": [0], "temperature": [0, 2]}),
     Case(L.MixUp, {"alpha": 1.0}, {"alpha": ALPHA, **MIXING}, True),
     Case(L.CutMix, {"axes": (1, 2)}, {"alpha": ALPHA, "axes": [0, (), 1.5], **MIXING}, True),
@@ -82,7 +91,8 @@ def x(rng):
 
 def test_every_public_layer_has_a_case():
     public = {getattr(L, name) for name in L.__all__}
-    assert {case.cls for case in CASES} == set(filter(inspect.isclass, public))
+    # ManifoldMixUp works through `regularize` alone.
+    assert {L.ManifoldMixUp, *(case.cls for case in CASES)} == set(filter(inspect.isclass, public))
 
 
 @each_layer

@@ -56,7 +56,11 @@ def test_added_to_a_model_it_finds_the_features_that_matter(rng, tmp_path):
     for each in (loaded, reloaded(kr.strip(regularized), tmp_path)):
         assert_close(each(x), array(regularized(x)))
         assert np.mean((array(each(x))[:, 0] - x @ truth) ** 2) < 0.02
-    assert len(model.weights) == 1
+    assert_close(keras.Model(regularized.input, regularized.output)(x), array(regularized(x)))
+    linear(np.ones(8)).save_weights(tmp_path / "plain.weights.h5")
+    fresh = kr.regularize(linear(np.zeros(8)), penalties=L0Gate(0.05))
+    fresh.load_weights(tmp_path / "plain.weights.h5")
+    assert_close(fresh(x), x.sum(1, keepdims=True))
 
 
 def test_each_chosen_layer_gets_a_gate_inside_nested_models(rng, tmp_path):

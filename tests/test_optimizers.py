@@ -120,6 +120,15 @@ def test_a_copy_of_the_optimizer_matches_its_rules_anew_after_unfreezing():
     assert strengths(model) == expected == {"b/kernel": 0.1, "c/kernel": 0.2}
 
 
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+def test_a_model_loads_after_the_layer_that_a_rule_names_is_frozen(tmp_path):
+    model = keras.Sequential([keras.Input((2,)), *(layers.Dense(2, name=name) for name in "ab")])
+    model.compile(kr.optimizers.SGD(0.1, decay_rules={"a": 0.1, "b": 0.2}), "mse")
+    strengths(model)
+    model.layers[0].trainable = False
+    assert strengths(reloaded(model, tmp_path)) == {"b/kernel": 0.2}
+
+
 def test_a_rule_decays_once_for_each_update_at_the_scheduled_rate():
     keras.config.set_dtype_policy("mixed_float16")
     model, rate = linear([1.0]), keras.optimizers.schedules.PolynomialDecay(0.4, 4, 0.0)

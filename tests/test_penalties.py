@@ -149,7 +149,9 @@ def test_the_jacobian_penalty_sums_over_outputs_and_float_inputs(rng, tmp_path):
     )
     logs = descend(model, frozen(), x, [x["b"]] * 2, 1, ["mse"] * 2)
     expected = 0.5 * sum((layer.kernel.numpy() ** 2).sum() for layer in (a, b))
+    again = model.fit(x, [x["b"]] * 2, 4000, shuffle=False, verbose=0).history
     assert logs["penalty"] == pytest.approx(expected, rel=0.05)
+    assert abs(again["penalty"][0] - logs["penalty"]) > 1e-5
 
 
 def test_the_jacobian_penalty_changes_no_state_and_joins_a_recipe(rng):
@@ -205,6 +207,8 @@ def test_penalties_that_could_not_act_are_refused():
         kr.regularize(Custom(), penalties=R.L1())
     with pytest.raises(ValueError, match="needs the whole model"):
         _ = linear([1.0], kernel_regularizer=R.JacobianPenalty(1)).losses
+    with pytest.raises(ValueError, match="act in `fit`"):
+        _ = kr.regularize(linear([1.0]), penalties=C.TopK(1)).losses
     model = keras.Sequential([keras.Input((2,), dtype="int32"), layers.Embedding(2, 2)])
     model = kr.regularize(model, penalties=R.JacobianPenalty(1))
     with pytest.raises(ValueError, match="token ids have no derivative"):

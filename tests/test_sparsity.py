@@ -130,6 +130,23 @@ def test_group_lasso_meets_the_conditions_of_a_minimum(optimizer, l1):
         assert_solution(w, linear_model.MultiTaskLasso(0.225, **EXACT).fit(x, y).coef_.T, 2e-3)
 
 
+@pytest.mark.parametrize("penalty", [R.L1, lambda strength: R.GroupLasso(strength, "inputs")])
+def test_a_strength_that_falls_does_not_fling_the_zeros(penalty):
+    strength = keras.optimizers.schedules.PiecewiseConstantDecay([198], [3.0, 1.0])
+    model = kr.regularize(linear([0.0]), penalties=penalty(strength))
+    descend(model, SGD(0.1), np.ones((1, 1)), np.ones(1), 200)
+    assert_close(model.get_weights()[0], 0.1 * (2 - 1))
+
+
+def test_an_optimizer_leaves_the_added_penalty_behind_on_the_plain_model():
+    x, y = table("wine")
+    model, optimizer = linear(np.zeros(3)), SGD(0.3)
+    descend(kr.regularize(model, penalties=R.L1(5.0)), optimizer, x[:, :3], y, 5)
+    assert not model.get_weights()[0].any()
+    descend(model, optimizer, x[:, :3], y, 50)
+    assert_solution(model.get_weights()[0], np.linalg.lstsq(x[:, :3], y, rcond=None)[0])
+
+
 def test_it_combines_with_a_constraint():
     x, y = table("diabetes")
     model = linear(np.ones(10), kernel_regularizer=R.L1(0.02), kernel_constraint="non_neg")

@@ -75,7 +75,8 @@ class RandomLayer(keras.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         load_state(self.seed_generator.state, store, "random_state")
-        for weight in self.saved_weights():
+        # A checkpoint from before the layer was added has nothing for it.
+        for weight in self.saved_weights() if len(store.keys()) else ():
             weight.assign(store[weight.name])
 
     def get_config(self) -> dict[str, Any]:

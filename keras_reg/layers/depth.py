@@ -1,7 +1,5 @@
 """Stochastic depth: layers that drop residual branches in training."""
 
-import inspect
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +8,9 @@ import keras
 from keras_reg import checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers.base import RandomLayer, register
+from keras_reg.layers.wrapping import WrappingLayer
 from keras_reg.maths import depth
 from keras_reg.maths.tensors import per_sample, same_shape
-
-_BLOCK_ARGUMENTS = ("branch_args", "branch_tensors", "branch_options", "training")
 
 
 def _check_joinable(shortcut: Any, branch: Any) -> None:
@@ -163,7 +160,7 @@ class _Join(keras.Layer):
 
 
 @register
-class StochasticBlock(RandomLayer):
+class StochasticBlock(WrappingLayer):
     """A residual block, `shortcut(x) + branch(x)`, whose branch skips the dropped samples.
 
     In training each sample keeps its branch, scaled by 1 / (1 − rate), with
@@ -181,6 +178,7 @@ class StochasticBlock(RandomLayer):
     """
 
     arguments = ("rate",)
+    wrapped = ("branch", "shortcut")
 
     def __init__(
         self,
@@ -198,48 +196,22 @@ class StochasticBlock(RandomLayer):
         self._take = _TakeRows(autocast=False, name="take_rows")
         self._join = _Join(dtype=self.dtype_policy, name="join")
         self._take.built = self._join.built = True
-        self._takes_extras = False
-
-    def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        # Keras refuses a call argument that holds both tensors and other values, as
-        # `**kwargs` would. A replayed graph passes arguments that are sorted already.
-        extras = {k: kwargs.pop(k) for k in list(kwargs) if k not in _BLOCK_ARGUMENTS}
-        # A Sequential parent passes `mask`, whether or not the branch takes one.
-        mask = extras.pop("mask", None)
-        if mask is not None and "mask" in inspect.signature(self.branch.call).parameters:
-            extras["mask"] = mask
-        if args:
-            kwargs["branch_args"] = list(args)
-        for name, value in extras.items():
-            tensors = any(hasattr(leaf, "shape") for leaf in keras.tree.flatten(value))
-            kwargs.setdefault("branch_tensors" if tensors else "branch_options", {})[name] = value
-        if not self.built:
-            self._takes_extras = bool(kwargs.keys() - {"training"})
-        return super().__call__(inputs, **kwargs)
-
-    def build(self, input_shape: Any) -> None:
-        # A branch with more arguments is built by its first call, which has them.
-        unbuilt = not all(layer is None or layer.built for layer in (self.branch, self.shortcut))
-        if unbuilt and not self._takes_extras:
-            self.compute_output_spec(
-                keras.KerasTensor((None, *input_shape[1:]), self.compute_dtype)
-            )
 
     def call(
         self,
         inputs: Tensor,
-        branch_args: Any = (),
-        branch_tensors: Any = None,
-        branch_options: Any = None,
+        more_args: Any = (),
+        tensors: Any = None,
+        options: Any = None,
         training: bool = False,
         mask: Tensor = None,
     ) -> Tensor:
         shortcut = inputs if self.shortcut is None else self.shortcut(inputs)
-        options, rows, gates = branch_options or {}, None, None
+        options, rows, gates = options or {}, None, None
         if training and self.rate != 0:
             rate = self.read(self.rate, schedules.MAX_RATE)
             rows, gates = depth.draw_subset(self.next_key(), ops.stop_gradient(inputs), rate=rate)
-        if mask is None and not branch_args and not branch_tensors:
+        if mask is None and not more_args and not tensors:
             # There is no mask, which spares the layer calls that would carry one.
             subset = inputs if rows is None else ops.take_subset(inputs, rows)
             terms = [shortcut, self.branch(subset, **options)]
@@ -249,43 +221,22 @@ class StochasticBlock(RandomLayer):
             follows = _is_per_sample(x, inputs.shape[0]) and rows is not None
             return self._take([x, rows]) if follows else x
 
-        given = ([inputs, *branch_args], branch_tensors or {})
+        given = ([inputs, *more_args], tensors or {})
         args, tensors = keras.tree.map_structure(follow, given)
         terms = [shortcut, self.branch(*args, **tensors, **options)]
         return self._join(terms, rows=rows, gates=gates)
 
     def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
-        shortcut, branch = self.terms(operator.call, inputs, **kwargs)
-        _check_joinable(shortcut.shape, branch.shape)
+        shortcut = inputs if self.shortcut is None else self.shortcut(inputs)
+        _check_joinable(shortcut.shape, self.call_wrapped(inputs, **kwargs).shape)
         return keras.KerasTensor(shortcut.shape, self.compute_dtype)
 
-    def terms(
-        self,
-        call: Callable[..., Any],
-        inputs: Any,
-        branch_args: Any = (),
-        branch_tensors: Any = None,
-        branch_options: Any = None,
-        training: Any = None,
-        mask: Any = None,
-    ) -> list[Any]:
-        """The two terms of the sum at inference, each computed by `call(layer, *arguments)`."""
-        keywords = {**(branch_tensors or {}), **(branch_options or {})}
-        branch = call(self.branch, inputs, *branch_args, **keywords)
-        return [inputs if self.shortcut is None else call(self.shortcut, inputs), branch]
+    def stock_calls(self, call: Callable[..., Any], inputs: Any, name: str, **kwargs: Any) -> Any:
+        branch = self.call_wrapped(inputs, **kwargs, call=call)
+        shortcut = inputs if self.shortcut is None else call(self.shortcut, inputs)
+        return keras.layers.Add(name=name, dtype=self.dtype_policy)([shortcut, branch])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         if self.shortcut is None:
             return input_shape
         return self.shortcut.compute_output_shape(input_shape)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        return None  # `_Join` has attached the mask, if there is one.
-
-    def get_config(self) -> dict[str, Any]:
-        parts = {"branch": self.branch, "shortcut": self.shortcut}
-        return {**super().get_config(), **keras.saving.serialize_keras_object(parts)}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "StochasticBlock":
-        return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})

@@ -43,7 +43,12 @@ def before(
     sign = ops.sign(w)
     # A factor and not a mask, since selecting by an irregular mask is slow on eager PyTorch.
     zero = 1.0 - sign * sign
-    kept = dual * zero
+    # Bounded anew, or a strength that has just fallen would fling the weight by size · excess.
+    kept = ops.clip(dual, -l1, l1) * zero
+    if axes is not None:
+        rest = dual * zero - kept
+        length = norms.lengths(rest, axes)
+        kept = kept + rest * ops.where(length <= group, 1.0, group / length)
     slope = kept + l1 * sign
     if axes is not None:
         length = norms.lengths(w, axes)

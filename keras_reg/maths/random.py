@@ -29,6 +29,11 @@ def child_seed(seed: int, label: object) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def child_key(key: Tensor, index: int) -> Tensor:
+    """A key for the same step, whose draws are unrelated to those of `key` or any other index."""
+    return key ^ ops.convert_to_tensor([child_seed(0, index), 0], "int32")
+
+
 def _fold(x: Tensor, shift: int) -> Tensor:
     # The mask undoes the sign extension; not every backend has unsigned integers.
     return x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))

@@ -21,6 +21,8 @@ class _Rule:
     strength: float | None
     #: What it matched in the variables that `DecayRules.signature` stands for.
     positions: Sequence[int] | None = None
+    #: Whether it matched before it was saved. Its weights may have been frozen since.
+    proven: bool = False
 
 
 def _signature(variables: Sequence[keras.Variable]) -> str:
@@ -72,11 +74,12 @@ class DecayRules:
             else:
                 winners.update(dict.fromkeys(positions, rule))
             # Frozen weights need no exclusion, so a list of variables may miss.
-            if not positions and (rule.strength is not None or "name" in rule.part):
+            needed = not rule.proven and (rule.strength is not None or "name" in rule.part)
+            if needed and not positions:
                 raise self._no_match(rule, variables)
         in_force = {id(rule) for rule in winners.values()}
         for rule, positions in zip(self.rules, matches, strict=True):
-            if rule.strength is not None and id(rule) not in in_force:
+            if rule.strength is not None and not rule.proven and id(rule) not in in_force:
                 raise ValueError(
                     f"`{_ARGUMENT}` names {selection.describe(rule.part)}, but later rules "
                     "override it on all its weights. Put general rules before specific ones."
@@ -148,4 +151,4 @@ class DecayRules:
     def load_config(self, config: Mapping[str, Any]) -> None:
         """Adds the rules that `get_config` gave, ahead of any others."""
         self.signature = config["signature"]
-        self.rules[:0] = [_Rule(**rule) for rule in config["rules"]]
+        self.rules[:0] = [_Rule(**rule, proven=bool(rule["positions"])) for rule in config["rules"]]

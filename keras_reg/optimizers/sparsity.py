@@ -22,8 +22,12 @@ class SparseWeight:
         #: The optimizer's variables for this one, by the name that Keras gives their kind.
         self.slots: dict[str, keras.Variable] = {}
 
-    def _penalties(self) -> tuple[list[Any], list[regularizers.GroupLasso]]:
-        each: list[Any] = [getattr(self.variable, "regularizer", None), *self.added]
+    def _in_force(self) -> Sequence[Any]:
+        """The added ones, unless the optimizer is now training the plain model."""
+        return self.added if schedules.running() else ()
+
+    def _penalties(self, added: Sequence[Any]) -> tuple[list[Any], list[regularizers.GroupLasso]]:
+        each: list[Any] = [getattr(self.variable, "regularizer", None), *added]
         ours = (regularizers.L1, regularizers.L1L2)
         return (
             [
@@ -36,7 +40,7 @@ class SparseWeight:
 
     def needs_dual(self) -> bool:
         """Whether the weight gets a proximal step."""
-        lassos, groups = self._penalties()
+        lassos, groups = self._penalties(self.added)
         if len({group.spanned_axes(self.variable.shape) for group in groups}) > 1:
             raise ValueError(
                 f"{self.variable.path} is under GroupLasso with two kinds of group, whose overlap "
@@ -47,7 +51,7 @@ class SparseWeight:
 
     def constraints(self) -> list[keras.constraints.Constraint]:
         """Its constraints, in the order in which they are applied."""
-        added = [c for c in self.added if isinstance(c, keras.constraints.Constraint)]
+        added = [c for c in self._in_force() if isinstance(c, keras.constraints.Constraint)]
         return [c for c in (self.variable.constraint, *added) if c is not None]
 
     def has_zeros(self) -> bool:
@@ -62,7 +66,7 @@ class SparseWeight:
     def before(self, gradient: Tensor, scale: float) -> tuple[Tensor, dict[str, Any]]:
         """Returns the gradient for the update, and what `after` needs to know."""
         w = self._value()
-        lassos, groups = self._penalties()
+        lassos, groups = self._penalties(self._in_force())
 
         def total(strengths: Sequence[Any]) -> Tensor:
             values = map(schedules.read, strengths)
@@ -91,12 +95,17 @@ class SparseWeight:
         self.slots["dual"].assign(ops.cast(dual, self.variable.dtype))
 
     def project(self) -> None:
-        """Applies the constraints, and carries the weight's zeros into its moving average."""
-        for constraint in self.constraints():
+        """Applies the constraints, and carries them and the zeros into the moving average."""
+        each = self.constraints()
+        for constraint in each:
             self.variable.assign(constraint(self.variable))
-        if "average" in self.slots and self.has_zeros():
-            average = self.slots["average"]
-            average.assign(ops.where(self._value() == 0, 0.0, average.value))
+        if "average" in self.slots:
+            average = self.slots["average"].value
+            if self.has_zeros():
+                average = ops.where(self._value() == 0, 0.0, average)
+            for constraint in each:
+                average = constraint(average)
+            self.slots["average"].assign(average)
 
 
 def _is_zero(strength: Any) -> bool:

@@ -178,12 +178,6 @@ class Regularizing(keras.Optimizer):
         # With less than the optimizer's own memory, momentum would carry weights through zero.
         return ops.maximum(ops.maximum(memory, distance * steps), 1e-12)
 
-    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
-        super().finalize_variable_values(var_list)
-        if self.use_ema:
-            for weight in self._own.active:
-                weight.project()
-
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),

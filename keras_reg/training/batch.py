@@ -7,9 +7,11 @@ import keras
 
 from keras_reg import inspection
 from keras_reg.backend import Tensor, ops
-from keras_reg.layers.mixing import MixingLayer, is_blendable
+from keras_reg.layers.manifold import ManifoldMixUp
+from keras_reg.layers.mixing import is_blendable
 from keras_reg.maths.tensors import dtype_of, is_float
 from keras_reg.training import augment
+from keras_reg.training.labels import Noise
 from keras_reg.training.mixed import MixedTarget
 
 
@@ -44,28 +46,32 @@ def continuous(model: keras.Model, x: Any) -> list[bool]:
     return list(map(holds_quantities, keras.tree.flatten(x), inspection.declared_inputs(model, x)))
 
 
-def prepare(
-    model: keras.Model,
-    steps: Sequence[tuple[augment.InputKey, keras.Layer]],
-    layer: MixingLayer | None,
-    data: Any,
-) -> Any:
-    """Augments a batch with `steps`, and mixes it with `layer`."""
+def prepare(regularized: keras.Model, steps: Sequence[Any], data: Any) -> Any:
+    """Augments a batch with `steps`, mixes it, and marks its targets for the loss."""
+    model, layer, noise = regularized.model, regularized.mix, regularized.label_noise
     x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
     # On PyTorch, batches from a DataLoader are still on the host.
     x, y, weight = keras.tree.map_structure(
         lambda v: v if v is None else ops.convert_to_tensor(v), (x, y, weight)
     )
     x = augment.apply(steps, with_channels(model, x), y)
-    if layer is None:
+    if layer is None and noise is None:
         return x, y, weight
     if y is None:
-        raise ValueError("`mix` needs targets. Received: a batch of inputs alone.")
-    x, mix, grid = layer.mix_inputs(x, continuous(model, x))
+        name = "label_noise" if layer is None else "mix"
+        raise ValueError(f"`{name}` needs targets. Received: a batch of inputs alone.")
+    targets, mix, grid = keras.tree.flatten(y), None, None
+    if isinstance(layer, ManifoldMixUp):
+        like = next(target for target in targets if target is not None)
+        mix = layer.draw(like, len(regularized.mixing_points))
+    elif layer is not None:
+        x, mix, grid = layer.mix_inputs(x, continuous(model, x))
 
-    def mark(target: Tensor) -> MixedTarget | None:
+    def mark(target: Tensor, noisy: Noise | None) -> MixedTarget | None:
         if target is None:
             return None
-        return MixedTarget(target, mix, layer.target_start(target, grid, not is_float(target)))
+        start = None if grid is None else layer.target_start(target, grid, not is_float(target))
+        return MixedTarget(target, mix, start, noisy)
 
-    return x, keras.tree.map_structure(mark, y), weight
+    marked = map(mark, targets, [None] * len(targets) if noise is None else noise.draw(y))
+    return x, keras.tree.pack_sequence_as(y, list(marked)), weight

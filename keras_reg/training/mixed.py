@@ -1,4 +1,4 @@
-"""Losses and metrics on a mixed batch.
+"""Losses and metrics on a batch with mixed or noisy labels.
 
 The training step replaces each target by a `MixedTarget`. Keras treats that as
 a leaf, matches it with its output, loss, metrics and sample weight as it would
@@ -6,7 +6,7 @@ a tensor, and hands it to the wrappers here, which score both of its sides.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -14,15 +14,17 @@ import keras
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import mixing
 from keras_reg.maths.tensors import per_sample, same_shape
+from keras_reg.training.labels import Noise
 
 
 @dataclass
 class MixedTarget:
-    """An unmixed target, with the mix that its inputs went through."""
+    """An unmixed target, with the mix that its inputs went through, and its label noise."""
 
     y: Tensor
-    mix: mixing.Mix
+    mix: mixing.Mix | None
     start: int | None
+    noise: Noise | None
 
     @property
     def shape(self) -> Any:
@@ -31,6 +33,8 @@ class MixedTarget:
 
     def sides(self, weight: Tensor | None) -> list[mixing.Side]:
         """See `mixing.sides`."""
+        if self.mix is None:
+            return [mixing.Side(self.y, weight, None)]
         return mixing.sides(self.y, weight, self.mix, self.start)
 
 
@@ -87,10 +91,13 @@ class MixedLoss(keras.Loss):
             self.loss = _FunctionLoss(function, self.name)
         if keras.tree.is_nested(y_true):
             raise ValueError(
-                f"Mixing needs a loss for each output, but {self.name!r} takes several at once."
+                f"Mixing and label noise need a loss for each output, but {self.name!r} takes "
+                "several at once."
             )
         if not isinstance(y_true, MixedTarget):
             return self.loss(y_true, y_pred, sample_weight)
+        if y_true.noise is not None:
+            y_true = replace(y_true, y=y_true.noise(self.loss, y_true.y, y_pred))
         sides = y_true.sides(sample_weight)
         if len(sides) == 1:
             return self.loss(sides[0].target, y_pred, sides[0].weight)

@@ -7,12 +7,14 @@ from typing import Any
 
 import keras
 
-from keras_reg import checks, graph, inspection, selection
+from keras_reg import checks, inspection, selection
 from keras_reg.backend import Tensor, ops
 from keras_reg.constraints import Projection
 from keras_reg.layers.gates import L0Gate
+from keras_reg.layers.noise import WeightNoise
 from keras_reg.maths.tensors import is_float, widen
 from keras_reg.regularizers import ActivityL1, GroupLasso, JacobianPenalty, KLSparsity
+from keras_reg.surgery import replay
 from keras_reg.training.jacobian import Projections
 
 _ARGUMENT = "penalties"
@@ -152,7 +154,7 @@ class Penalties:
                 gates[key] = rule.penalty if alone else self._copy(rule.penalty, name)
                 self.gates.append(gates[key])
         #: What computes the predictions: the model, or a second graph that holds the gates too.
-        self.network = graph.insert(model, after, on_inputs) if self.gates else model
+        self.network = replay.insert(model, after, on_inputs) if self.gates else model
 
     def _copy(self, gate: L0Gate, target: str) -> Any:
         seed = None if gate.seed is None else gate.seed + len(self.gates)
@@ -177,23 +179,12 @@ class Penalties:
                 table.setdefault(tuple(address), []).append(rule.penalty)
         return [(inspection.at_address(self.model, a), added) for a, added in table.items()]
 
-    def forward(self, inputs: Any, training: bool) -> Any:
-        """Calls the network, with the added activity penalties on their layers for that time.
-
-        Keras shows a layer's output to its `activity_regularizer` wherever the layer
-        is called, in the code of a subclass too.
-        """
-        changed = []
-        try:
-            for layer, added in self._on_outputs:
-                own = layer.activity_regularizer
-                if not isinstance(own, _Watcher):  # Replicas can be in their passes at once.
-                    changed.append((layer, own))
-                    layer.activity_regularizer = _Watcher(own, added)
-            return self.network(inputs, training=training)
-        finally:
-            for layer, own in changed:
-                layer.activity_regularizer = own
+    def watchers(self) -> list[tuple[keras.Layer, Any]]:
+        """Each layer with added activity penalties, and its `activity_regularizer` with those."""
+        return [
+            (layer, _Watcher(layer.activity_regularizer, added))
+            for layer, added in self._on_outputs
+        ]
 
     def split(self, terms: list[Tensor], owner: keras.Model) -> tuple[list[Tensor], Tensor | None]:
         """Parts `owner.losses` into its other terms, and the sum of all penalties."""
@@ -204,10 +195,18 @@ class Penalties:
             others, penalties = terms[:count], terms[count:]
         if others:
             watched = {id(layer) for layer, _ in self._on_outputs}
+
+            def penalizes(layer: keras.Layer) -> bool:
+                if isinstance(layer, WeightNoise):  # It takes over the losses of its layer.
+                    return any(map(penalizes, inspection.walk(layer.layer)))
+                return bool(
+                    id(layer) in watched or isinstance(layer, L0Gate) or layer.activity_regularizer
+                )
+
             marked = [
                 term
                 for layer in inspection.walk(owner)
-                if id(layer) in watched or isinstance(layer, L0Gate) or layer.activity_regularizer
+                if penalizes(layer)
                 for term in layer.losses
             ]
             ids = set(map(id, marked))

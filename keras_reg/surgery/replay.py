@@ -1,6 +1,8 @@
 """Builds a second graph over the layers of a model, which is left as it is."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -11,8 +13,20 @@ from keras_reg import inspection
 def replay(model: keras.Model, call: Callable[..., Any], inputs: Any = None) -> keras.Model:
     """A Functional model that runs `call(layer, *args, **kwargs)` for each call in `model`."""
     # `clone_model` would copy the compile state, so it is given a view that has none.
-    view = keras.Model(*ends(model), name=model.name)
-    return keras.models.clone_model(view, inputs, lambda layer: layer, call)
+    with _room_for(model):
+        view = keras.Model(*ends(model), name=model.name)
+        return keras.models.clone_model(view, inputs, lambda layer: layer, call)
+
+
+@contextlib.contextmanager
+def _room_for(model: keras.Model) -> Iterator[None]:
+    """Raises the recursion limit, since Keras maps a graph with a frame for each call in a row."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + 4 * len(getattr(model, "operations", model.layers)))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def ends(model: keras.Model) -> tuple[Any, Any]:

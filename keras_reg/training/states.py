@@ -1,0 +1,52 @@
+"""Keeps and saves the random states that no other layer of a regularized model does."""
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_reg.layers import base
+from keras_reg.maths import random
+
+
+def of(layer: keras.Layer) -> list[keras.Variable]:
+    """The state of each seed generator in a layer: its variables that are not weights."""
+    weights = {id(weight) for weight in layer.weights}
+    return [variable for variable in layer.variables if id(variable) not in weights]
+
+
+def seed(layers: Sequence[keras.Layer], value: int) -> None:
+    """Gives each generator in `layers` its own state, derived from `value`."""
+    for index, layer in enumerate(layers):
+        for part, state in enumerate(of(layer)):
+            base.import_state(state, [random.child_seed(value, (index, part)), 0])
+
+
+class RandomStates(keras.Layer):
+    """Saves the states of `stock` and `added` layers, and makes the latter part of the model.
+
+    They are not the model's own variables, so that its weights file fits the plain model.
+    """
+
+    def __init__(self, stock: Sequence[keras.Layer], added: Sequence[keras.Layer]) -> None:
+        super().__init__()
+        self.generators = [layer.seed_generator for layer in added]
+        self._untracked = types.SimpleNamespace(layers={"stock": stock, "added": added})
+        self.built = True
+
+    def _states(self) -> dict[str, keras.Variable]:
+        return {
+            f"{kind}_{index}_{part}": state
+            for kind, layers in self._untracked.layers.items()
+            for index, layer in enumerate(layers)
+            for part, state in enumerate(of(layer))
+        }
+
+    def save_own_variables(self, store: Any) -> None:
+        for name, state in self._states().items():
+            store[name] = base.export_state(state)
+
+    def load_own_variables(self, store: Any) -> None:
+        for name, state in self._states().items():
+            base.load_state(state, store, name)
