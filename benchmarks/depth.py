@@ -1,7 +1,9 @@
 """A `fit` step under `stochastic_depth=`, beside masking, and the peak memory of each."""
 
+import ctypes
 import subprocess
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -61,7 +63,7 @@ def skipped_share(network, rate):
 
 
 def peak_memory(*arguments):
-    """The MB by which three steps raise the peak resident memory of a new process."""
+    """The MB by which three steps after the first raise the resident memory of a new process."""
     command = [sys.executable, "-m", "benchmarks.depth", *map(str, arguments)]
     return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
 
@@ -87,6 +89,10 @@ def main():
 
 if __name__ == "__main__":
     step = stepper(sys.argv[1], float(sys.argv[2]), sys.argv[3] == "True")
+    step()
+    # What compiling took is handed back, and the mark is reset. This needs Linux.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
     before = high_water_mark()
     for _ in range(3):
         step()

@@ -213,3 +213,10 @@ def test_gradients_equal_those_of_the_plain_computation(normalize, batch, rate, 
     )
     for a, b in zip(actual, expected, strict=True):
         assert_close(a, b, 2e-4)
+
+
+def test_a_block_at_a_tiny_rate_still_drops_at_that_rate():
+    block = L.StochasticBlock(keras.layers.Identity(), 0.01)
+    out = array(block(np.ones((100_000, 1), "float32"), training=True))
+    assert_chance(out == 1, 0.01)
+    assert_close(out[out != 1], 1 + 1 / 0.99)

@@ -3,7 +3,17 @@
 import keras
 import numpy as np
 import pytest
-from helpers import JIT, Spy, array, assert_close, descend, linear, reloaded, steps_seen
+from helpers import (
+    JIT,
+    Spy,
+    array,
+    assert_chance,
+    assert_close,
+    descend,
+    linear,
+    reloaded,
+    steps_seen,
+)
 from keras.optimizers.schedules import LearningRateSchedule, PiecewiseConstantDecay, PolynomialDecay
 
 import keras_reg as kr
@@ -91,11 +101,14 @@ def test_a_layer_acts_at_each_step_as_with_that_number(name, rng):
 @pytest.mark.parametrize("wrap", [kr.regularize, lambda model: model])
 def test_a_block_inside_a_model_follows_its_schedule(wrap, tmp_path):
     block = L.StochasticBlock(keras.layers.Identity(), steps(0.0, 0.25, 0.5))
-    spy, x = Spy(16), np.ones((16, 1), "float32")
+    spy, x = Spy(5000), np.ones((5000, 1), "float32")
     model = wrap(keras.Sequential([keras.Input((1,)), block, spy, keras.layers.Dense(1)]))
     model.compile(keras.optimizers.SGD(0.0), "mse", jit_compile=JIT)
-    for seen, kept in zip(steps_seen(model, spy, x, x, 3), (16, 12, 8), strict=True):
-        assert_close(np.sort(seen[:, 0]), [1] * (16 - kept) + [1 + 16 / kept] * kept)
+    first, *later = steps_seen(model, spy, x, x, 3)
+    assert (first == 2).all()
+    for seen, rate in zip(later, (0.25, 0.5), strict=True):
+        assert_chance(seen == 1, rate)
+        assert_close(seen[seen != 1], 1 + 1 / (1 - rate))
 
 
 def test_stochastic_depth_predicts_with_the_rate_that_training_reached(tmp_path):

@@ -12,6 +12,9 @@ from keras_reg.layers.wrapping import WrappingLayer
 from keras_reg.maths import depth
 from keras_reg.maths.tensors import per_sample, same_shape
 
+# Below this rate, gathering a subset costs more than a typical branch saves on the rest.
+_LEAST_TO_SKIP = 0.03
+
 
 def _check_joinable(shortcut: Any, branch: Any) -> None:
     if not same_shape(shortcut[1:], branch[1:]):
@@ -143,10 +146,9 @@ def _join(terms: Any, dtype: str, rows: Tensor, gates: Tensor) -> Tensor:
     """`[shortcut, branch]` → their sum, with the gated branch at `rows` of the shortcut."""
     shortcut, branch = (ops.cast(x, dtype) for x in terms)
     _check_joinable(shortcut.shape, branch.shape)
-    if rows is None:
-        return shortcut + branch
-    gates = per_sample(ops.cast(gates, dtype), len(branch.shape))
-    return ops.add_rows(shortcut, rows, branch * gates)
+    if gates is not None:
+        branch = branch * per_sample(ops.cast(gates, dtype), len(branch.shape))
+    return shortcut + branch if rows is None else ops.add_rows(shortcut, rows, branch)
 
 
 class _Join(keras.Layer):
@@ -165,7 +167,8 @@ class StochasticBlock(WrappingLayer):
 
     In training each sample keeps its branch, scaled by 1 / (1 − rate), with
     probability 1 − rate. The branch runs on ⌈batch · (1 − rate)⌉ samples (two
-    at least), so BatchNormalization inside it sees that subset alone.
+    at least), so BatchNormalization inside it sees that subset alone. Below a rate
+    of 0.03, or under a schedule, it runs on all samples.
 
     Further call arguments go to the branch. Tensors among them, and masks, follow
     their samples; a tensor shared by all samples needs a first axis of size 1.
@@ -210,7 +213,12 @@ class StochasticBlock(WrappingLayer):
         options, rows, gates = options or {}, None, None
         if training and self.rate != 0:
             rate = self.read(self.rate, schedules.MAX_RATE)
-            rows, gates = depth.draw_subset(self.next_key(), ops.stop_gradient(inputs), rate=rate)
+            key, like = self.next_key(), ops.stop_gradient(inputs)
+            # A schedule cannot set a shape.
+            if isinstance(rate, float) and rate >= _LEAST_TO_SKIP:
+                rows, gates = depth.draw_subset(key, like, rate=rate)
+            else:
+                gates = depth.draw_gates(key, like, rate=rate) / (1.0 - rate)
         if mask is None and not more_args and not tensors:
             # There is no mask, which spares the layer calls that would carry one.
             subset = inputs if rows is None else ops.take_subset(inputs, rows)

@@ -26,19 +26,16 @@ def draw_gates(key: Tensor, x: Tensor, *, rate: Tensor) -> Tensor:
 
 
 @backend.compiled
-def draw_subset(key: Tensor, x: Tensor, *, rate: Tensor) -> tuple[Tensor, Tensor]:
+def draw_subset(key: Tensor, x: Tensor, *, rate: float) -> tuple[Tensor, Tensor]:
     """Chooses the rows of `x` on which a branch runs, and a gate for each.
 
     With p = 1 − rate there are ⌈batch·p⌉ rows, and at least two where the batch
     has them, since BatchNormalization needs a spread. Gates are 1/p, but the
     last ones close by chance so that each sample is kept with probability p
-    exactly, whatever the batch size. A `rate` that is a tensor cannot set a shape,
-    so then all rows run.
+    exactly, whatever the batch size.
     """
     batch = ops.shape(x)[0]
-    if ops.is_tensor(rate):
-        size = batch
-    elif ops.is_tensor(batch):
+    if ops.is_tensor(batch):
         dropped = ops.cast(ops.floor(ops.cast(batch, "float64") * rate), "int32")
         size = ops.maximum(batch - dropped, ops.minimum(batch, 2))
     else:
