@@ -66,7 +66,10 @@ def no_match(argument: str, part: Any, kind: str, names: Sequence[str]) -> Value
 def names(part: Any, op: Any, path: str) -> bool:
     """Whether one part of a selector names a layer or operation that has this path."""
     if isinstance(part, str):
-        return re.search(f"(^|/)(?:{part})$", path) is not None
+        # No more parts than it spells, or `block.*` would name each layer inside a block too.
+        steps = path.split("/")
+        tails = ("/".join(steps[-n - 1 :]) for n in range(part.count("/") + 1))
+        return any(re.fullmatch(part, tail) for tail in tails)
     return isinstance(op, part) if isinstance(part, type) else op is part
 
 

@@ -107,3 +107,13 @@ def test_points_that_cannot_be_mixed_are_refused():
         ManifoldMixUp()(ROWS, ROWS)
     with pytest.raises(ValueError, match="`layers`"):
         ManifoldMixUp(layers=[layers.Dense])
+
+
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_frames_that_are_folded_into_the_batch_are_no_point(batch_size):
+    inputs = keras.Input((2, 4), batch_size)
+    h = square("b")(square("a")(keras.ops.reshape(inputs, (-1, 4))))
+    model = keras.Model(inputs, square("c")(keras.ops.reshape(h, (-1, 8))))
+    assert not {"a", "b"} & set(kr.regularize(model, mix=ManifoldMixUp()).mixing_points)
+    with pytest.raises(ValueError, match="after a: a tensor there has several rows"):
+        kr.regularize(model, mix=ManifoldMixUp(layers="a"))

@@ -177,7 +177,7 @@ def test_label_noise_can_name_its_outputs_and_spares_metrics_and_validation():
         (-0.1, "mse", "`label_noise` must be"),
         (("flip", 0.1), "mse", "`label_noise` must be one of"),
         (1.5, "binary_crossentropy", r"`label_noise` must be a number in \[0, 1\]"),
-        ({"a": 0.1}, "mse", "keyed like the targets"),
+        ({"a": 0.1}, "mse", "a number for one target"),
         (0.1, lambda y, p: y - p, "cannot tell from the loss"),
     ],
 )

@@ -231,6 +231,7 @@ def test_an_application_trains_a_step_and_predicts_as_the_plain_model(name, rng)
         (w.numpy() != old).any() for w, old in zip(model.trainable_weights, before, strict=True)
     ]
     assert np.mean(changed) > 0.6
+    model.jit_compile = JIT
     expected = model.predict_on_batch(x)
     assert expected.std(0).min() > 0.01
     np.testing.assert_allclose(array(regularized.predict_on_batch(x)), expected, 1e-4, 1e-4)
@@ -241,3 +242,22 @@ def test_an_application_trains_a_step_and_predicts_as_the_plain_model(name, rng)
 def test_an_application_without_shortcuts_gets_advice(name):
     with pytest.raises(ValueError, match=r"no residual block.*`dropout=`"):
         kr.regularize(application(name), stochastic_depth=0.1)
+
+
+def test_parallel_branches_in_a_chain_of_sums_are_each_a_block():
+    model = model_of(lambda x: block(layers.Add(name="first")([x, deep(x)]), deep(x)))
+    blocks = kr.regularize(model, stochastic_depth=0.2).blocks
+    assert [(each.name, each.note) for each in blocks] == [("first", ""), ("block", "")]
+
+
+def test_a_pattern_names_a_layer_and_not_the_layers_inside_it():
+    model = model_of(lambda x: layers.MultiHeadAttention(1, 2, name="block_1")(x, x))
+    blocks = kr.regularize(model, stochastic_depth={"block_.*": 0.1}).blocks
+    assert [each.name for each in blocks] == ["block_1"]
+
+
+def test_a_model_whose_blocks_are_out_of_reach_is_not_dropped_whole():
+    inner = stack(2)
+    model = keras.Sequential([keras.Input((3, 2)), layers.TimeDistributed(inner)])
+    with pytest.raises(ValueError, match="cannot be reached"):
+        kr.regularize(model, stochastic_depth={inner: 0.1})

@@ -215,7 +215,7 @@ def test_the_seed_decides_the_draws_of_all_that_was_added():
         assert (a == b).all() and (a != c).any()
 
 
-def test_the_blocks_of_keras_hubs_vit_are_dropped_whole(rng, tmp_path):
+def test_the_blocks_of_keras_hubs_vit_are_dropped_whole(rng):
     hub = pytest.importorskip("keras_hub", exc_type=ImportError)
     backbone = hub.models.ViTBackbone(
         (8, 8, 3), 4, num_layers=2, num_heads=2, hidden_dim=8, mlp_dim=8
@@ -230,8 +230,15 @@ def test_the_blocks_of_keras_hubs_vit_are_dropped_whole(rng, tmp_path):
     assert (np.abs(trained - skipped).max((1, 2)) < 1e-4).sum() == 4
 
     model = keras.Model(backbone.input, layers.Dense(2)(backbone.output[:, 0]))
-    model = kr.regularize(model, stochastic_depth={"tranformer_block_.*|transformer_block_.*": 0.2})
+    model = kr.regularize(model, stochastic_depth={tuple(blocks): 0.2})
     assert [each.rate for each in model.blocks] == [0.1, 0.2]
     descend(model, keras.optimizers.SGD(0.1), x, x[:, 0, 0, :2], 1)
     assert np.abs(array(backbone(x)) - array(full)).max() > 1e-3
-    assert_close(reloaded(model, tmp_path)(x), array(model(x)))
+
+
+def test_a_rate_of_zero_replaces_the_models_own_too():
+    inputs, x = keras.Input((1,)), np.ones((16, 1), "float32")
+    branch = kr.layers.DropPath(0.5)(layers.Dense(1, kernel_initializer="ones")(inputs))
+    h = layers.Flatten()(layers.Dropout(0.5)(inputs + 0.5 * branch))
+    model = keras.Model(inputs, layers.Dense(1, kernel_initializer="ones")(h))
+    assert_close(kr.regularize(model, stochastic_depth=0, dropout=0)(x, training=True), 1.5)

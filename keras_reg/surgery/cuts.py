@@ -13,6 +13,7 @@ from keras_reg.surgery.graph import Call, Graph, Value, ancestors, kernels
 
 # Each point costs a pass over its tensors in every step, whether or not it is the chosen one.
 _MOST_POINTS = 5
+_PROBE = 7
 
 
 class Cut(NamedTuple):
@@ -25,9 +26,24 @@ class Cut(NamedTuple):
     masks: list[Value]
 
 
+def _folded(graph: Graph) -> set[Value]:
+    """The values whose first axis is a multiple of the batch, as for frames or windows."""
+    batch = graph.inputs[0].shape[0]
+    values = [value for call in graph.calls for value in call.outputs if value.shape]
+    if batch is not None:
+        return {v for v in values if v.shape[0] and v.shape[0] > batch and v.shape[0] % batch == 0}
+    # Unknown sizes all look alike, so the shapes are worked out again for a known batch.
+    tensors = {v: keras.KerasTensor((_PROBE, *v.shape[1:]), v.dtype) for v in graph.inputs}
+    for call in graph.calls:
+        call.run(tensors, training=False)
+    unknown = (v for v in values if v.shape[0] is None)
+    return {v for v in unknown if tensors[v].shape[0] not in (None, _PROBE)}
+
+
 class _Cutter:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.readers = graph, graph.readers()
+        self.folded = _folded(graph)
 
     def _holds_quantities(self, value: Value) -> bool:
         def looks_up(op: Any) -> bool:
@@ -47,7 +63,10 @@ class _Cutter:
                 *(v for c in self.graph.calls if c in before for v in c.outputs),
             ]
             live = [
-                v for v in values if v.shape[:1] == batch and not before.issuperset(self.readers[v])
+                v
+                for v in values
+                if (v.shape[:1] == batch or v in self.folded)
+                and not before.issuperset(self.readers[v])
             ]
             ids = [v for v in live if not self._holds_quantities(v)]
             # Ids cannot be blended, so the cut moves past what reads them, such as an embedding.
@@ -60,6 +79,8 @@ class _Cutter:
             if not ahead:
                 break
             before |= ancestors([v for reader in ahead for v in reader.outputs])
+        if self.folded.intersection(live):
+            return "a tensor there has several rows for each sample"
         name = call.name if call else "input"
         blended = [v for v in live if v not in ids]
         masks = [v for v in ids if v not in self.graph.exit.inputs]
@@ -138,9 +159,14 @@ def insert(graph: Graph, cuts: Sequence[Cut], make: Callable[[int, bool], Any]) 
 
 def own_dropout(head: Call, readers: Mapping[Value, list[Call]]) -> Call | None:
     """The `Dropout` that the model has ahead of this head alone, if any."""
-    call = head.inputs[0].call
-    alone = readers[head.inputs[0]] == [head]
-    return call if call and alone and type(call.op) is keras.layers.Dropout else None
+    call = head
+    while readers[call.inputs[0]] == [call] and call.inputs[0].call is not None:
+        call = call.inputs[0].call
+        if type(call.op) is keras.layers.Dropout:
+            return call
+        if not isinstance(call.op, keras.layers.Flatten | keras.layers.Reshape):
+            break
+    return None
 
 
 def heads(graph: Graph) -> list[Call]:

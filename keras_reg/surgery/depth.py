@@ -14,7 +14,7 @@ from keras_reg.layers.depth import DropPath, StochasticBlock
 from keras_reg.maths.depth import linear_drop_rates
 from keras_reg.maths.tensors import same_shape
 from keras_reg.surgery import residuals
-from keras_reg.surgery.graph import Call, Graph, as_function
+from keras_reg.surgery.graph import Call, Graph, as_function, kernels
 
 _ARGUMENT = "stochastic_depth"
 _ADVICE = (
@@ -127,6 +127,8 @@ def _named(
             joins += inside
         else:
             hidden = "" if graph else ", whose own code hides its graph"
+            if any(isinstance(x, StochasticBlock) for x in inspection.walk(place.layer)):
+                hidden = ", other than StochasticBlocks, which have their own rates"
             raise ValueError(
                 f"`{_ARGUMENT}` found no residual block in {place.layer.name}{hidden}. {_ADVICE}"
             )
@@ -141,6 +143,15 @@ def _check_whole(place: inspection.Place, graph: Graph | None) -> None:
         raise ValueError(
             f"`{_ARGUMENT}` names {place.path}, a sum inside a layer's own code, where its "
             "shortcut cannot be told from its branch. Name the layer around it."
+        )
+    if (
+        inspection.is_graph(place.layer)
+        and hasattr(place.layer, "inputs")
+        and residuals.find(Graph(place.layer))
+    ):
+        raise ValueError(
+            f"`{_ARGUMENT}` names {place.path}, whose blocks cannot be reached, since another "
+            "layer's code calls it. Build its blocks with `StochasticBlock`."
         )
     for call in [] if graph is None else graph.named(place.layer):
         _check_change(place.path, call.inputs[0], call.outputs)
@@ -158,14 +169,15 @@ def _check_change(name: str, x: Any, outputs: Sequence[Any]) -> None:
 def _own_drop(residual: residuals.Residual) -> Call | None:
     """The layer with which the model drops this branch already, as EfficientNet does."""
     _, (term, *others) = residuals.split(residual.join, residual.position)
-    if others or term.call is None or len(term.call.inputs) != 1:
-        return None
-    op = term.call.op
-    if isinstance(op, keras.layers.Dropout):
-        drops = tuple(op.noise_shape or ()) == (None, *[1] * (len(term.shape) - 1))
-    else:
-        drops = type(op).__name__ in ("DropPath", "StochasticDepth")
-    return term.call if drops else None
+    call = None if others else term.call
+    while call in residual.region and len(call.inputs) == 1 and not kernels(call.op):
+        if isinstance(call.op, keras.layers.Dropout):
+            if tuple(call.op.noise_shape or ()) == (None, *[1] * (len(term.shape) - 1)):
+                return call
+        elif type(call.op).__name__ in ("DropPath", "StochasticDepth"):
+            return call
+        call = call.inputs[0].call
+    return None
 
 
 class _Run(keras.Layer):
@@ -221,8 +233,8 @@ def rewrite(
         join, rate, own = residual.join, rates[residual.join.name], _own_drop(residual)
         shortcut, terms = residuals.split(join, residual.position)
         if own is not None and own in inside:
-            terms = own.inputs
-        calls = sorted(inside - removed - {own}, key=position.__getitem__)
+            own.become(lambda x: x, own.inputs)
+        calls = sorted(inside - removed, key=position.__getitem__)
         removed |= inside
         given = [
             v for v in [*(v for call in calls for v in call.inputs), *terms] if v.call not in inside

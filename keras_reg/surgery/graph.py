@@ -55,8 +55,8 @@ class Call:
             self.op, *keras.tree.map_structure(lambda v: new if v is old else v, self.arguments)
         )
 
-    def run(self, tensors: dict[Value, Tensor]) -> None:
-        """Computes the outputs, in training mode, and adds them to `tensors`."""
+    def run(self, tensors: dict[Value, Tensor], training: bool = True) -> None:
+        """Computes the outputs and adds them to `tensors`."""
         args, kwargs = self.arguments
         if len(args) == 1 and isinstance(args[0], Value) and len(self.inputs) == 1:
             args = (tensors[args[0]],)
@@ -65,7 +65,7 @@ class Call:
                 lambda v: tensors[v] if isinstance(v, Value) else v, self.arguments
             )
         if isinstance(self.op, keras.Layer):
-            kwargs = {"training": True, **kwargs}
+            kwargs = {"training": training, **kwargs}
         outputs = keras.tree.flatten(self.op(*args, **kwargs))
         tensors.update(zip(self.outputs, outputs, strict=True))
 

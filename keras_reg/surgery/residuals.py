@@ -61,22 +61,29 @@ def find(graph: Graph) -> list[Residual]:
             bits[value] = 1 << len(bits)
             lineage[value] = inherited | bits[value]
 
+    found: dict[Call, Residual] = {}
+    readers = graph.readers()
+
     def residual(join: Call, position: int) -> Residual | None:
         shortcut, terms = split(join, position)
-        forks = (f for f in _forks(shortcut) if all(lineage[term] & bits[f[0]] for term in terms))
-        fork, projected = next(forks, (None, False))
+        forks = list(_forks(shortcut))
+        first = found.get(shortcut.call) if shortcut.call and readers[shortcut] == [join] else None
+        if first is not None and not first.projected:
+            # In x + f(x) + g(x), the sum with f carries x to the sum with g.
+            forks.append((split(first.join, first.position)[0], True))
+        shared = (f for f in forks if all(lineage[term] & bits[f[0]] for term in terms))
+        fork, least = next(shared, (None, False))
         if fork is None:
             return None
         region = ancestors(terms, lambda v: v is not fork and bool(lineage[v] & bits[fork]))
         # Beside a projection or among several terms, a branch as shallow is a parallel tower.
-        deep = sum(len(kernels(call.op)) for call in region) > projected
+        deep = sum(len(kernels(call.op)) for call in region) > least
         if not deep or (len(terms) > 1 and fork is not shortcut) or not is_float(fork):
             return None
         if any(map(_upsamples, region)) or _ignores(fork, region):
             return None
-        return Residual(join, position, region, projected)
+        return Residual(join, position, region, least and first is None)
 
-    found: dict[Call, Residual] = {}
     for call in graph.calls:
         if is_sum(call) and _joins_equals(call):
             block = next(filter(None, (residual(call, i) for i in range(len(call.inputs)))), None)
@@ -159,7 +166,7 @@ def _is_constant(call: Call, fork: Value) -> bool:
     # A layer that refuses the made-up sizes is taken to read its input.
     with contextlib.suppress(ValueError, TypeError, RuntimeError), keras.StatelessScope(weights):
         tensors = {fork: keras.ops.convert_to_tensor(x, fork.dtype)}
-        call.run(tensors)
+        call.run(tensors, training=False)
         y = keras.ops.convert_to_numpy(tensors[call.outputs[0]])
         return bool(y.shape[:1] != (2,) or (y[0] == y[1]).all())
     return False

@@ -65,7 +65,8 @@ class LabelNoise(RandomLayer):
         entries = {key: (kind, self.read(value), value) for key, (kind, value) in self.entries()}
         if not all(key is None or (key,) in paths for key in entries):
             keys = [path[0] for path in paths if path]
-            raise checks.invalid(_ARGUMENT, f"keyed like the targets, {keys}", list(entries))
+            expected = f"keyed like the targets, {keys}" if keys else "a number for one target"
+            raise checks.invalid(_ARGUMENT, expected, list(entries))
         key = self.next_key()
         chosen = [entries.get(path[0] if path else None, entries.get(None)) for path in paths]
         return [

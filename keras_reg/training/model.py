@@ -128,7 +128,7 @@ class RegularizedModel(PenalizedModel):
         _check_model(model)
         steps = augmenting.parse(augment)
         if mix is not None and not isinstance(mix, MixingLayer):
-            expected = "an instance of a mixing layer from keras_reg, not from Keras"
+            expected = "one mixing layer, from keras_reg and not from Keras"
             raise checks.invalid("mix", expected, mix)
         seed = None if seed is None else checks.integer("seed", seed)
         table = Penalties(model, penalties)

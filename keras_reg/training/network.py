@@ -62,14 +62,14 @@ class Network:
             self.blocks = stochastic_depth
         elif stochastic_depth is not None:
             self.blocks = depth.choose(self.model, self._graph, stochastic_depth)
-        joins = {block.name for block in self.blocks if block.address is None and block.rate != 0}
+        joins = {block.name for block in self.blocks if block.address is None}
         self._whole = [
             depth.WholeLayer(inspection.at_address(self.model, block.address), block)
             for block in self.blocks
             if block.address is not None and block.rate != 0
         ]
         self.random_layers += [whole.block for whole in self._whole]
-        if self._graph is not None and (joins or self.dropout or manifold):
+        if self._graph is not None and (joins or dropout is not None or manifold):
             self._edit(self._graph, joins, mix if manifold else None)
         else:
             self._graph = None
@@ -89,7 +89,7 @@ class Network:
         found = {r.join: r for r in residuals.find(graph)} if joins else {}
         found = {c: found.get(c) or residuals.assume(c) for c in graph.calls if c.name in joins}
         points = [] if mix is None else cuts.mixing_cuts(graph, mix.patterns)
-        heads = cuts.heads(graph) if self.dropout else []
+        heads = [] if self.dropout is None else cuts.heads(graph)
         self.mixing_points = [point.name for point in points]
         readers = graph.readers()
         ahead = [(head, cuts.own_dropout(head, readers)) for head in heads]
@@ -102,7 +102,8 @@ class Network:
                 layer = keras.layers.Dropout(self.dropout, seed=seed, dtype=dtype)
             else:  # Keras's layer takes no schedule.
                 layer = DropBlock(self.dropout, 1, dtype=dtype)
-            self.random_layers.append(layer)
+            if self.dropout != 0:
+                self.random_layers.append(layer)
             if own is None:
                 graph.insert(layer, head.inputs[0], [head])
             else:
