@@ -1,4 +1,8 @@
-"""Classifies Saito's cylinder, bell and funnel signals from 30 examples, with noise and CutMix."""
+"""Tells three waveforms apart from 60 synthetic examples, with noise and 1-D CutMix.
+
+CutMix suits signals whose class shows in every stretch. Where the class is the shape of the
+whole signal, a pasted stretch misleads, and CutMix does harm.
+"""
 
 import argparse
 
@@ -12,13 +16,14 @@ LENGTH = 128
 
 
 def signals(count, rng):
-    """A plateau, a rising ramp or a falling ramp, at a random place in unit noise."""
-    y, time = np.arange(count) % 3, np.arange(LENGTH)
-    start, duration = rng.uniform(16, 32, (count, 1)), rng.uniform(32, 96, (count, 1))
-    phase = (time - start) / duration
-    shape = np.choose(y[:, None], [np.ones_like(phase), phase, 1 - phase])
-    x = rng.normal(6, 1, (count, 1)) * shape * ((phase >= 0) & (phase <= 1))
-    return (x + rng.normal(size=x.shape)).astype("float32")[..., None], y
+    """A sine, square or sawtooth wave of random frequency and phase, in noise."""
+    y = np.arange(count) % 3
+    phase = (
+        rng.uniform(4, 8, (count, 1)) * np.arange(LENGTH) / LENGTH + rng.random((count, 1))
+    ) % 1
+    sine = np.sin(2 * np.pi * phase)
+    waves = np.choose(y[:, None], [2**0.5 * sine, np.sign(sine), 3**0.5 * (2 * phase - 1)])
+    return (waves + rng.normal(0, 0.3, waves.shape)).astype("float32")[..., None], y
 
 
 def network():
@@ -32,7 +37,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=200)
     epochs = parser.parse_args().epochs
     rng = np.random.default_rng(0)
-    train, test = signals(30, rng), signals(3000, rng)
+    train, test = signals(60, rng), signals(3000, rng)
     for name in ("plain", "regularized"):
         keras.utils.set_random_seed(0)
         model = network()
