@@ -50,8 +50,19 @@ class Projection(keras.constraints.Constraint):
         return f"{type(self).__name__}({arguments})"
 
 
+class _Ball(Projection):
+    """Abstract."""
+
+    def __init__(self, radius: float, axis: Any = None) -> None:
+        super().__init__(axis)
+        self.radius = checks.number("radius", radius, "(0, inf)")
+
+    def get_config(self) -> dict[str, Any]:
+        return {"radius": self.radius, "axis": self.axis}
+
+
 @_register
-class L1Ball(Projection):
+class L1Ball(_Ball):
     """Keeps Σ|w| ≤ radius. The projection sets the smallest weights to exactly zero.
 
     >>> keras.ops.convert_to_numpy(L1Ball(2.0)([3.0, 0.5, -2.0]))
@@ -63,30 +74,16 @@ class L1Ball(Projection):
             0 bounds each unit of a `Dense` layer. By default, the whole weight.
     """
 
-    def __init__(self, radius: float, axis: Any = None) -> None:
-        super().__init__(axis)
-        self.radius = checks.number("radius", radius, "(0, inf)")
-
     def project(self, rows: Tensor) -> Tensor:
         return projection.l1_ball(rows, radius=self.radius)
 
-    def get_config(self) -> dict[str, Any]:
-        return {"radius": self.radius, "axis": self.axis}
-
 
 @_register
-class L2Ball(Projection):
+class L2Ball(_Ball):
     """Keeps √Σw² ≤ radius, and leaves weights inside the ball untouched. Arguments as `L1Ball`."""
-
-    def __init__(self, radius: float, axis: Any = None) -> None:
-        super().__init__(axis)
-        self.radius = checks.number("radius", radius, "(0, inf)")
 
     def project(self, rows: Tensor) -> Tensor:
         return projection.l2_ball(rows, radius=self.radius)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"radius": self.radius, "axis": self.axis}
 
 
 @_register

@@ -21,8 +21,22 @@ class _Unmasked(keras.Loss):
         return ops.ones_like(y_true)
 
 
+class _Smoothed(keras.Loss):
+    """Abstract."""
+
+    def __init__(
+        self, smoothing: float, from_logits: bool, reduction: str | None, name: str, dtype: Any
+    ) -> None:
+        super().__init__(name=name, reduction=reduction, dtype=dtype)
+        if self.dtype not in ("float32", "float64"):
+            # Keras casts labels to this dtype, and bfloat16 cannot hold the id 257.
+            raise checks.invalid("dtype", "float32 or float64", dtype)
+        self.smoothing = checks.number("smoothing", smoothing, "[0, 1]")
+        self.from_logits = checks.boolean("from_logits", from_logits)
+
+
 @keras.saving.register_keras_serializable("keras_reg")
-class SmoothedCrossentropy(keras.Loss):
+class SmoothedCrossentropy(_Smoothed):
     """Crossentropy against `(1 − smoothing) · target + smoothing / K`, for K classes.
 
     Targets are class ids, one-hot rows or soft rows; their shape says which.
@@ -54,12 +68,7 @@ class SmoothedCrossentropy(keras.Loss):
         name: str = "smoothed_crossentropy",
         dtype: Any = "float32",
     ) -> None:
-        super().__init__(name=name, reduction=reduction, dtype=dtype)
-        if self.dtype not in ("float32", "float64"):
-            # Keras casts labels to this dtype, and bfloat16 cannot hold the id 257.
-            raise checks.invalid("dtype", "float32 or float64", dtype)
-        self.smoothing = checks.number("smoothing", smoothing, "[0, 1]")
-        self.from_logits = checks.boolean("from_logits", from_logits)
+        super().__init__(smoothing, from_logits, reduction, name, dtype)
         self.ignore_class = (
             None if ignore_class is None else checks.integer("ignore_class", ignore_class)
         )
@@ -154,7 +163,7 @@ class SmoothedCrossentropy(keras.Loss):
 
 
 @keras.saving.register_keras_serializable("keras_reg")
-class SmoothedBinaryCrossentropy(keras.Loss):
+class SmoothedBinaryCrossentropy(_Smoothed):
     """Binary crossentropy against `(1 − smoothing) · target + smoothing / 2`, for each label.
 
     A sample's loss is the mean over its labels. A target outside [0, 1] gives NaN.
@@ -180,11 +189,7 @@ class SmoothedBinaryCrossentropy(keras.Loss):
         name: str = "smoothed_binary_crossentropy",
         dtype: Any = "float32",
     ) -> None:
-        super().__init__(name=name, reduction=reduction, dtype=dtype)
-        if self.dtype not in ("float32", "float64"):
-            raise checks.invalid("dtype", "float32 or float64", dtype)
-        self.smoothing = checks.number("smoothing", smoothing, "[0, 1]")
-        self.from_logits = checks.boolean("from_logits", from_logits)
+        super().__init__(smoothing, from_logits, reduction, name, dtype)
         self.axis = checks.feature_axis(axis)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:

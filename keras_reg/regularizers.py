@@ -33,13 +33,8 @@ class Penalty(keras.Regularizer):
         return f"{type(self).__name__}({arguments})"
 
 
-@_register
-class L1(Penalty):
-    """l1·Σ|w|. Under `kr.optimizers.SGD` or `AdamW` it gives exact zeros.
-
-    >>> float(L1(0.5)([1.0, -3.0]))
-    2.0
-    """
+class _Absolute(Penalty):
+    """Abstract. l1·Σ|x|."""
 
     arguments = ("l1",)
 
@@ -48,6 +43,15 @@ class L1(Penalty):
 
     def __call__(self, x: Tensor) -> Tensor:
         return _scaled(self.l1, norms.l1(ops.convert_to_tensor(x)))
+
+
+@_register
+class L1(_Absolute):
+    """l1·Σ|w|. Under `kr.optimizers.SGD` or `AdamW` it gives exact zeros.
+
+    >>> float(L1(0.5)([1.0, -3.0]))
+    2.0
+    """
 
 
 @_register
@@ -127,16 +131,8 @@ class GroupLasso(Penalty):
 
 
 @_register
-class ActivityL1(Penalty):
+class ActivityL1(_Absolute):
     """For `activity_regularizer=`: l1·Σ|h| of each sample's output h, averaged over the batch."""
-
-    arguments = ("l1",)
-
-    def __init__(self, l1: Strength = 0.01) -> None:
-        self.l1 = schedules.check("l1", l1)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return _scaled(self.l1, norms.l1(ops.convert_to_tensor(x)))
 
 
 @_register

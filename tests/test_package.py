@@ -111,3 +111,13 @@ def test_the_lasso_example_follows_scikit_learn(tmp_path, monkeypatch, capsys):
     gap = re.search(r"Largest gap to scikit-learn: (.*)", capsys.readouterr().out)[1]
     assert float(gap) < 1e-3
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "name", ["time_series", pytest.param("transformer", marks=pytest.mark.slow)]
+)
+def test_an_example_compares_both_models(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "--epochs", "1"])
+    runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
+    found = re.findall(r"(\w+): held-out loss [\d.]+, error", capsys.readouterr().out)
+    assert found == ["plain", "regularized"]

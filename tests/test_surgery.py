@@ -242,3 +242,12 @@ def test_a_rate_of_zero_replaces_the_models_own_too():
     h = layers.Flatten()(layers.Dropout(0.5)(inputs + 0.5 * branch))
     model = keras.Model(inputs, layers.Dense(1, kernel_initializer="ones")(h))
     assert_close(kr.regularize(model, stochastic_depth=0, dropout=0)(x, training=True), 1.5)
+
+
+def test_a_shared_table_as_long_as_the_batch_is_not_taken_for_samples(rng):
+    inputs, x = keras.Input((4, 2)), rng.uniform(1, 2, (4, 4, 2)).astype("float32")
+    table = keras.ops.mean(inputs * 0 + x[:1], axis=0)
+    h = layers.Dense(2, kernel_initializer="ones")(inputs)
+    model = keras.Model(inputs, [inputs + h * table, table])
+    trained = kr.regularize(model, stochastic_depth=0.5)(x, training=True)[0]
+    assert kept_samples(trained, x, model(x)[0], 0.5).sum() == 2

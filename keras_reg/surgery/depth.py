@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -195,14 +195,18 @@ class _Run(keras.Layer):
 
 
 def _drop(
-    block: StochasticBlock, function: Callable[..., Tensor], x: Tensor, *others: Tensor
+    block: StochasticBlock,
+    function: Callable[..., Tensor],
+    x: Tensor,
+    *others: Tensor,
+    shared: Collection[int] = (),
 ) -> Tensor:
-    """`x + function(x, *others)`, through the block."""
+    """`x + function(x, *others)`, through the block. `shared` others have no batch axis."""
     batch = x.shape[0]
     follow = [
         i
         for i, v in enumerate(others)
-        if v is not None and len(v.shape) and v.shape[0] in (None, batch)
+        if v is not None and i not in shared and len(v.shape) and v.shape[0] in (None, batch)
     ]
 
     def branch(x: Tensor, *subsets: Tensor) -> Tensor:
@@ -244,7 +248,8 @@ def rewrite(
         if shortcut.shape[0] is None:
             dtype = join.outputs[0].dtype
             made.append(StochasticBlock(_Run(autocast=False), rate, dtype=dtype))
-            join.become(functools.partial(_drop, made[-1], branch), inputs)
+            shared = {i for i, v in enumerate(inputs[1:]) if v.shape[:1] != (None,)}
+            join.become(functools.partial(_drop, made[-1], branch, shared=shared), inputs)
         else:
             made.append(DropPath(rate, dtype=join.outputs[0].dtype))
             join.become(functools.partial(_mask, made[-1], join.op, branch), inputs)
