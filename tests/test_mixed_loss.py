@@ -67,10 +67,13 @@ def test_loss_and_metrics_credit_both_labels_and_the_penalty_counts_once(cls, x)
         metrics=["accuracy"],
         weighted_metrics=["accuracy"],
     )
+    data_loss = step.each(crossentropy, IDS, WEIGHT).mean()
     penalty = 0.1 * np.square(model.get_weights()[0]).sum()
     assert step.logs == pytest.approx(
         {
-            "loss": step.each(crossentropy, IDS, WEIGHT).mean() + penalty,
+            "loss": data_loss + penalty,
+            "data_loss": data_loss,
+            "penalty": penalty,
             "accuracy": step.each(hit, IDS).mean(),
             "weighted_accuracy": step.each(hit, IDS, WEIGHT).sum()
             / step.each(lambda y, p: np.ones(N), IDS, WEIGHT).sum(),

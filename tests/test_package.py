@@ -95,8 +95,9 @@ def test_examples_in_the_docs_run(page, rng, tmp_path, monkeypatch):
         assert ((ROOT / page).parent / link).exists()
 
 
-def test_the_quickstart_reports_both_models_and_draws_the_curves(tmp_path):
+def test_the_quickstart_reports_both_models_and_draws_the_curves(tmp_path, monkeypatch):
     pytest.importorskip("mlxtend")
+    monkeypatch.delenv("XLA_FLAGS")  # This model is large enough to be worth optimizing.
     picture = tmp_path / "curves.png"
     command = [sys.executable, "examples/quickstart.py", "--epochs", "1", "--output", picture]
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
