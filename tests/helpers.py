@@ -129,7 +129,11 @@ def linear(kernel, **dense):
 
 def descend(model, optimizer, x, y, steps, loss="mse", batch_size=None, **options):
     """Fits `steps` passes over the data in one epoch, and returns its logs."""
-    options = {"jit_compile": JIT, "steps_per_execution": 50 if steps >= 50 else 1, **options}
+    options = {
+        "jit_compile": JIT,
+        "steps_per_execution": 50 if JIT and steps >= 50 else 1,
+        **options,
+    }
     model.compile(optimizer, loss, **options)
     size = batch_size or len(keras.tree.flatten(x)[0])
     x, y = keras.tree.map_structure(lambda v: np.concatenate([np.float32(v)] * steps), (x, y))

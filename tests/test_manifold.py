@@ -10,9 +10,14 @@ ManifoldMixUp = kr.layers.ManifoldMixUp
 ROWS = np.eye(4, dtype="float32")
 
 
+@keras.saving.register_keras_serializable("tests")
+def squared(x):
+    return x * x
+
+
 def square(name):
     """Has a kernel, and does not commute with mixing."""
-    return layers.Dense(4, keras.ops.square, kernel_initializer="identity", name=name)
+    return layers.Dense(4, squared, kernel_initializer="identity", name=name)
 
 
 def frozen(model, loss="mse", **kwargs):

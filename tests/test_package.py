@@ -108,7 +108,7 @@ def test_the_quickstart_reports_both_models_and_draws_the_curves(tmp_path, monke
 def test_the_lasso_example_follows_scikit_learn(tmp_path, monkeypatch, capsys):
     picture = tmp_path / "path.png"
     monkeypatch.setattr(sys, "argv", ["", "--points", "2", "--output", str(picture)])
-    runpy.run_path(ROOT / "examples/lasso_path.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/lasso_path.py"), run_name="__main__")
     gap = re.search(r"Largest gap to scikit-learn: (.*)", capsys.readouterr().out)[1]
     assert float(gap) < 1e-3
     assert picture.read_bytes().startswith(b"\x89PNG")
@@ -119,6 +119,6 @@ def test_the_lasso_example_follows_scikit_learn(tmp_path, monkeypatch, capsys):
 )
 def test_an_example_compares_both_models(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--epochs", "1"])
-    runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
     found = re.findall(r"(\w+): held-out loss [\d.]+, error", capsys.readouterr().out)
     assert found == ["plain", "regularized"]

@@ -103,6 +103,8 @@ def data_loader(x, y):
     ids=["tf.data", "PyDataset", "DataLoader", "steps_per_execution", "no_jit", "eager"],
 )
 def test_every_source_and_mode_trains_as_arrays_do(source, options, data):
+    if "steps_per_execution" in options and not JIT and keras.version().startswith("3.15"):
+        pytest.skip("Keras 3.15 refuses it on PyTorch")
     expected, model = (
         recipe(classifier(kernel_initializer="zeros"), **given) for given in ({}, options)
     )

@@ -178,6 +178,12 @@ class Regularizing(keras.Optimizer):
         # With less than the optimizer's own memory, momentum would carry weights through zero.
         return ops.maximum(ops.maximum(memory, distance * steps), 1e-12)
 
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
+        super().finalize_variable_values(var_list)
+        # On JAX a weight now shares a buffer with its average, on which the next `fit` would fail.
+        for variable in var_list if self.use_ema else ():
+            variable.assign(variable.numpy())
+
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),

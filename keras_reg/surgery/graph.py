@@ -12,10 +12,6 @@ from keras_reg.backend import Tensor
 from keras_reg.maths.tensors import is_float
 from keras_reg.surgery import replay
 
-# Before 3.16, a Functional model overrides the `training` that its layers were called with,
-# and records their `mask` arguments whether or not they were given.
-_KEEPS_ARGUMENTS = tuple(map(int, keras.version().split(".")[:2])) >= (3, 16)
-
 
 @dataclasses.dataclass(eq=False)
 class Value:
@@ -93,7 +89,7 @@ class Graph:
             results = op(*args, **kwargs)
             alive.append(results)
             args, kwargs = keras.tree.map_structure(lambda x: values.get(id(x), x), (args, kwargs))
-            if kwargs.get("training") is None or not _KEEPS_ARGUMENTS:
+            if kwargs.get("training") is None:
                 kwargs.pop("training", None)
             if isinstance(op, keras.Layer):
                 kwargs = {**context, **kwargs}
@@ -171,7 +167,9 @@ def _can_splice(call: Call) -> bool:
     model, (args, kwargs) = call.op, call.arguments
     if not (inspection.is_graph(model) and hasattr(model, "inputs") and len(args) == 1):
         return False
-    if _KEEPS_ARGUMENTS and any(m is not None for m in keras.tree.flatten(kwargs.get("mask"))):
+    if replay.KEEPS_ARGUMENTS and any(
+        m is not None for m in keras.tree.flatten(kwargs.get("mask"))
+    ):
         return False
     given = keras.tree.flatten_with_path(args[0])
     declared = keras.tree.flatten_with_path(replay.ends(model)[0])

@@ -9,13 +9,23 @@ import keras
 
 from keras_reg import inspection
 
+#: Before 3.16, a graph records each layer's `training` and `mask` whether or not they were
+#: given, and overrides `training` when it runs.
+KEEPS_ARGUMENTS = tuple(map(int, keras.version().split(".")[:2])) >= (3, 16)
+
 
 def replay(model: keras.Model, call: Callable[..., Any], inputs: Any = None) -> keras.Model:
     """A Functional model that runs `call(layer, *args, **kwargs)` for each call in `model`."""
+
+    def given(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not KEEPS_ARGUMENTS:
+            kwargs.pop("training", None)
+        return call(layer, *args, **kwargs)
+
     # `clone_model` would copy the compile state, so it is given a view that has none.
     with _room_for(model):
         view = keras.Model(*ends(model), name=model.name)
-        return keras.models.clone_model(view, inputs, lambda layer: layer, call)
+        return keras.models.clone_model(view, inputs, lambda layer: layer, given)
 
 
 @contextlib.contextmanager
