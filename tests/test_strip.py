@@ -100,10 +100,10 @@ def test_what_cannot_be_replaced_is_named():
     with pytest.raises(ValueError, match=r"cannot replace drop \(DropPath\).*mine \(Subclassed\)"):
         kr.strip(hidden)
     inputs = keras.Input((2,))
-    for outputs in (
-        L.MixUp(name="it")(inputs, inputs),
-        L.DropPath(0.1, name="it")(inputs, training=True),
-    ):
+    cases = [L.MixUp(name="it")(inputs, inputs)]
+    if not keras.version().startswith("3.15"):  # There, `predict` overrides the argument.
+        cases.append(L.DropPath(0.1, name="it")(inputs, training=True))
+    for outputs in cases:
         with pytest.raises(ValueError, match="cannot replace it"):
             kr.strip(keras.Model(inputs, outputs))
 
