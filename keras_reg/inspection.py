@@ -55,6 +55,11 @@ def is_graph(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Model) and isinstance(layer, kinds) and has_stock_call(layer)
 
 
+def has_graph(layer: keras.Layer) -> bool:
+    """`is_graph`, and built on symbolic inputs, which a Sequential model need not be."""
+    return is_graph(layer) and hasattr(layer, "inputs")
+
+
 def has_stock_call(layer: keras.Layer) -> bool:
     """Whether the layer computes with Keras's own code, and not with that of a subclass."""
     owner = next(cls for cls in type(layer).__mro__ if "call" in vars(cls))

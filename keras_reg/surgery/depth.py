@@ -144,11 +144,7 @@ def _check_whole(place: inspection.Place, graph: Graph | None) -> None:
             f"`{_ARGUMENT}` names {place.path}, a sum inside a layer's own code, where its "
             "shortcut cannot be told from its branch. Name the layer around it."
         )
-    if (
-        inspection.is_graph(place.layer)
-        and hasattr(place.layer, "inputs")
-        and residuals.find(Graph(place.layer))
-    ):
+    if inspection.has_graph(place.layer) and residuals.find(Graph(place.layer)):
         raise ValueError(
             f"`{_ARGUMENT}` names {place.path}, whose blocks cannot be reached, since another "
             "layer's code calls it. Build its blocks with `StochasticBlock`."

@@ -165,7 +165,7 @@ _NONE = Value((), "bool")
 
 def _can_splice(call: Call) -> bool:
     model, (args, kwargs) = call.op, call.arguments
-    if not (inspection.is_graph(model) and hasattr(model, "inputs") and len(args) == 1):
+    if not (inspection.has_graph(model) and len(args) == 1):
         return False
     if replay.KEEPS_ARGUMENTS and any(
         m is not None for m in keras.tree.flatten(kwargs.get("mask"))

@@ -40,7 +40,7 @@ def take_over(regularized: keras.Model, model: keras.Model) -> None:
     if optimizer is not None and (regularized.gates or regularized.penalties.on_weights):
         ours = [isinstance(part, Regularizing) for part in _parts(optimizer)]
         if any(ours):
-            # Ours would go on applying the penalties when `model` itself is trained.
+            # Ours may need more state for the penalties, which must not change `model`'s.
             with warnings.catch_warnings(action="ignore"):
                 config = keras.optimizers.serialize(optimizer)
             optimizer = keras.optimizers.deserialize(config, _custom_classes(optimizer))

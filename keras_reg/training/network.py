@@ -75,7 +75,7 @@ class Network:
             self._graph = None
 
     def _trace(self, needed_by: str | None) -> Graph | None:
-        if inspection.is_graph(self.model) and hasattr(self.model, "inputs"):
+        if inspection.has_graph(self.model):
             return Graph(self.penalties.network)
         if needed_by is None:
             return None

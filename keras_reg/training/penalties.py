@@ -102,7 +102,7 @@ def _gate_rule(model: keras.Model, gate: L0Gate, parts: Sequence[Any] | None) ->
     places = [] if parts is None else _places(model, parts)
     ways = [place.address[:n] for place in places for n in range(len(place.address))]
     for parent in (inspection.at_address(model, address) for address in [(), *ways]):
-        if not (inspection.is_graph(parent) and hasattr(parent, "inputs")):
+        if not inspection.has_graph(parent):
             raise ValueError(
                 f"L0Gate cannot be added inside {parent.name} ({type(parent).__name__}), since "
                 "only Sequential and Functional models can be edited. Put the layer in its code."
