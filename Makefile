@@ -3,7 +3,7 @@ BACKENDS ?= tensorflow jax torch
 KERAS_BACKEND ?= jax
 DEMO := .venv-demo-$(KERAS_BACKEND)
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest test-keras-cv lint bench
 
 demo: $(DEMO)/installed
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python examples/quickstart.py $(ARGS)
@@ -18,6 +18,19 @@ test test-oldest:
 		echo "Testing on $$backend"; \
 		KERAS_BACKEND=$$backend $(VENV)/bin/pytest -q -n 2 --dist worksteal $(ARGS); \
 	done
+
+# keras-cv 0.9 does not import on current Keras, so it writes its results from an older one.
+test-keras-cv: .venv/installed .venv-keras-cv/installed
+	KERAS_BACKEND=tensorflow .venv-keras-cv/bin/python tests/keras_cv_peer/produce.py build/keras-cv
+	set -e; for backend in $(BACKENDS); do \
+		KERAS_BACKEND=$$backend .venv/bin/pytest -q tests/keras_cv_peer/compare.py $(ARGS); \
+	done
+
+.venv-keras-cv/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet keras-cv==0.9.0 keras==3.6.0 tensorflow-cpu==2.18.1 \
+		tensorflow-metadata==1.16.1 scikit-learn pillow
+	touch $@
 
 lint: .venv/installed
 	.venv/bin/ruff check .

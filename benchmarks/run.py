@@ -1,16 +1,16 @@
 """Times keras_reg beside its peers, on the backend and device that Keras is set to.
 
-KERAS_BACKEND=jax python -m benchmarks.run [randaugment] [step] [pieces] [optimizers] [depth]
+KERAS_BACKEND=jax python -m benchmarks.run [policies] [step] [pieces] [optimizers] [depth]
 """
 
 import argparse
 
 import keras
 
-from benchmarks import depth, optimizers, pieces, randaugment, step
+from benchmarks import depth, optimizers, pieces, policies, step
 
 SUITES = {
-    "randaugment": randaugment.main,
+    "policies": policies.main,
     "step": step.main,
     "pieces": pieces.main,
     "optimizers": optimizers.main,

@@ -64,6 +64,18 @@ def sequence(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
 
 
+def bounds(name: str, value: Any, interval: str, centre: float | None = None) -> tuple[float, ...]:
+    """(low, high) within an interval. With a `centre`, one number is the distance to either."""
+    given = sequence(value)
+    if centre is not None and len(given) == 1:
+        lowest, reach = float(interval[1:].split(",")[0]), number(name, given[0], "[0, inf)")
+        return max(centre - reach, lowest), number(name, centre + reach, interval)
+    found = tuple(number(name, v, interval) for v in given)
+    if len(found) != 2 or found[0] > found[1]:
+        raise invalid(name, f"(low, high) in {interval}, with low ≤ high", value)
+    return found
+
+
 def axes(name: str, value: Any) -> tuple[int, ...]:
     """One or more axes."""
     found = tuple(integer(name, axis) for axis in sequence(value))

@@ -7,6 +7,7 @@ import keras
 from keras_reg import checks, inspection
 from keras_reg.constraints import Projection
 from keras_reg.layers.base import RandomLayer
+from keras_reg.layers.images import ImageLayer
 from keras_reg.layers.mixing import MixingLayer
 from keras_reg.layers.wrapping import WrappingLayer
 from keras_reg.regularizers import Penalty
@@ -78,7 +79,9 @@ class _Stripper:
             return layer(*args, **kwargs)
         if not isinstance(layer, RandomLayer):
             return self.layer(layer)(*args, **kwargs)
-        if isinstance(layer, MixingLayer):
+        if isinstance(layer, MixingLayer) or (
+            isinstance(layer, ImageLayer) and not _takes_one_tensor(args, kwargs)
+        ):
             raise _cannot_replace([layer], "it takes targets, which inference does not have.")
         if kwargs.pop("training", False):
             raise _cannot_replace(
@@ -112,6 +115,11 @@ class _Stripper:
                 layers.append(self.layer(layer))
             x = out
         return keras.Sequential([first, *layers], name=model.name)
+
+
+def _takes_one_tensor(args: Any, kwargs: Any) -> bool:
+    given = [*args, *(v for k, v in kwargs.items() if k != "training" and v is not None)]
+    return len(given) == 1 and not keras.tree.is_nested(given[0])
 
 
 def _input_like(x: keras.KerasTensor, name: str | None = None) -> keras.KerasTensor:

@@ -28,6 +28,10 @@ class Case:
             branch["branch"] = keras.layers.Dense(3, kernel_initializer="ones")
         if self.cls is L.WeightNoise:
             branch["layer"] = keras.layers.Dense(3, kernel_initializer="ones")
+        if self.cls is L.RandomApply:
+            branch["layer"] = L.RandomFlip("vertical")
+        if self.cls is L.RandomChoice:
+            branch["layers"] = [L.RandomFlip("vertical"), []]
         return self.cls(**{**branch, **self.arguments, **changes})
 
     def apply(self, layer, x, **kwargs):
@@ -44,6 +48,7 @@ class Case:
 
 RATE = {"rate": [-0.1, 1, 1.5, float("nan"), "0.1", None, True]}
 ALPHA = [0, -1, float("inf"), "1"]
+UNIT = {"value_range": (0, 1)}
 MIXING = {"prob": [-0.1, 2], "num_classes": [1, 2.5], "data_format": ["last"]}
 CASES = [
     Case(L.StochasticDepth, {"rate": 0.5}, RATE),
@@ -68,8 +73,13 @@ CASES = [
     ),
     Case(
         L.RandAugment,
-        {"num_ops": 1, "value_range": ((0, 0, -1), 1)},
+        {"num_ops": 1, "value_range": ((0, 0, -1), 1), "operations": {"rotate": 90}, "prob": 0.9},
         {
+            "operations": ["rotation", [], ["invert", "invert"], {"posterize": 9}, 3],
+            "prob": [2, {"hue": 0.5}],
+            "magnitude_stddev": [-1],
+            "interpolation": ["bicubic"],
+            "mask_fill_value": ["void"],
             "num_ops": [-1, 1.5],
             "magnitude": [9, -0.1],
             "value_range": [255, (1, 0), (0, 1, 2), ((0, 0), (1, 1, 1)), ((), 1), ("0", "1")],
@@ -80,6 +90,40 @@ CASES = [
         L.RandomCrop, {"padding": (1, 2)}, {"padding": [-1, (1, 2, 3), None], "height": [4]}, True
     ),
     Case(L.RandomFlip, {"mode": "vertical"}, {"mode": ["sideways", None]}, True),
+    Case(L.TrivialAugment, {"operations": ["brightness"], **UNIT}, {"magnitude": [31]}, True),
+    Case(
+        L.AutoAugment,
+        {"policy": [[("invert", 0.5, None)], [("brightness", 1, 0.5)]], **UNIT},
+        {"policy": ["cifar", [], [[("invert", 0.5)]], [[("rotate", 0.5, 9)]], [[("turn", 1, 1)]]]},
+        True,
+    ),
+    Case(
+        L.AugMix,
+        {"operations": "brightness", "num_chains": 2, "chain_depth": 1, **UNIT},
+        {"severity": [3], "num_chains": [0], "chain_depth": [-1, (3, 1)], "alpha": ALPHA},
+        True,
+    ),
+    Case(
+        L.RandomResizedCrop,
+        {"scale": [0.3, 1]},
+        {"scale": [0.5, (0, 1), (1, 0.5)], "ratio": [(0, 1)], "width": [4], "dense_targets": [1]},
+        True,
+    ),
+    Case(
+        L.RandomRotation,
+        {"factor": 0.1},
+        {"factor": [30, -0.1, (0.2, 0.1)], "fill_mode": ["mirror"], "fill_value": [None]},
+        True,
+    ),
+    Case(
+        L.ColorJitter,
+        {"brightness": 0.3, "contrast": (1, 2), **UNIT},
+        {"brightness": [-1, (2, 1)], "saturation": ["0.1"], "hue": [0.6, (-1, 0)]},
+        True,
+    ),
+    Case(L.RandomErasing, {}, {"prob": [2], "area": [(0.5, 2)], "ratio": [1]}, True),
+    Case(L.RandomApply, {"prob": 0.7}, {"prob": [2], "layer": [[], abs, L.MixUp()]}, True),
+    Case(L.RandomChoice, {"probs": (1, 2)}, {"probs": [(1,), (0, 0)], "layers": [[], 3]}, True),
 ]
 each_layer = pytest.mark.parametrize("case", CASES, ids=lambda case: case.cls.__name__)
 
@@ -153,6 +197,8 @@ def test_mixed_precision(case, x, policy):
     inputs = keras.Input(SHAPE)
     outputs = case.apply(case.make(), inputs)
     assert outputs.dtype == expected
+    if case.keeps_dtype and policy == "mixed_float16":
+        return  # It computes in float32 under either policy, so one `fit` covers both.
     model = keras.Model(inputs, keras.layers.Dense(1)(outputs))
     model.compile("sgd", "mse", jit_compile=JIT)
     assert np.isfinite(model.fit(x, x[..., :1], verbose=0).history["loss"]).all()

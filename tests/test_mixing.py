@@ -215,7 +215,7 @@ IMAGES, SIGNALS = np.zeros((2, 8, 8, 1), "float32"), np.zeros((2, 5, 1), "float3
     ("layer", "args", "message"),
     [
         (L.MixUp, (PAIR, np.array([0, 2])), "needs `num_classes`"),
-        (L.MixUp, (PAIR,), "no targets"),
+        (L.MixUp, (PAIR,), "needs inputs and targets"),
         (L.MixUp, ({"images": PAIR, "label": PAIR},), r"Received: keys \['images', 'label'\]"),
         (L.MixUp, (np.ones((2, 7), "int32"), PAIR), "manifold mixup"),
         (L.MixUp, (PAIR, np.zeros(3)), "one row for each sample"),
@@ -244,5 +244,5 @@ def test_working_in_blocks_changes_nothing(make, monkeypatch, rng):
     x = rng.random((7, 6, 6, 3), "float32")
     args = (x, x[:, 0, 0]) if make in MIXERS else (x,)
     expected = array(make(seed=0)(*args, training=True))
-    monkeypatch.setattr("keras_reg.backend._BLOCK_VALUES", 2 * x[0].size)
+    monkeypatch.setattr("keras_reg.backend.execution._BLOCK_VALUES", 2 * x[0].size)
     np.testing.assert_equal(array(make(seed=0)(*args, training=True)), expected)

@@ -60,11 +60,11 @@ def test_a_file_saved_with_one_backend_alone_trains_on_in_another(tmp_path):
     assert_close(np.array(actual), expected, 1e-3)
 
 
-def test_only_public_keras_is_used_and_one_module_names_a_backend():
+def test_only_public_keras_is_used_and_one_package_names_a_backend():
     for path in (ROOT / "keras_reg").rglob("*.py"):
         source = path.read_text()
         assert "keras.src" not in source, path
-        assert path.name == "backend.py" or not re.search(
+        assert path.parent.name == "backend" or not re.search(
             r"(?m)^ *(import|from) (jax|torch|tensorflow)", source
         )
 

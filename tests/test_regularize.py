@@ -268,16 +268,6 @@ def test_token_ids_are_never_blended(name):
         model.fit(np.ones((4, 4), name), np.ones((4, 8)), verbose=0)
 
 
-@pytest.mark.parametrize("flip", [L.RandomFlip, layers.RandomFlip])
-@pytest.mark.parametrize("stride", [1, 2])
-def test_an_image_is_never_moved_under_its_mask(flip, stride, data):
-    inner = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(1, 1, stride)])
-    model = kr.regularize(inner, augment=flip("vertical"))
-    model.compile("sgd", "mse")
-    with pytest.raises(ValueError, match="would stay in place"):
-        model.fit(data[0], data[0][:, ::stride, ::stride, 0], verbose=0)
-
-
 @pytest.mark.parametrize(
     "method", ["train_step", "compute_loss", "compute_metrics", "test_step", "fit"]
 )

@@ -70,7 +70,7 @@ def test_every_penalty_takes_a_schedule_that_goes_on_after_loading(rng, tmp_path
 LAYERS = {
     "stddev": lambda s: {"augment": L.GaussianNoise(s, seed=0)},
     "magnitude": lambda s: {
-        "augment": L.RandAugment(num_ops=1, magnitude=s, value_range=(0, 1), seed=0)
+        "augment": L.RandAugment(operations="brightness", magnitude=s, value_range=(0, 1), seed=0)
     },
     "prob": lambda s: {"mix": L.MixUp(1.0, prob=s, seed=0)},
     "rate": lambda s: {"augment": L.DropPath(s, seed=0)},

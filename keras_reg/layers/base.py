@@ -1,16 +1,27 @@
 """What all random layers share: a seed, a saved random state, and a stock stand-in."""
 
 import math
+import os
+import types
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
 
-from keras_reg import checks, schedules
+from keras_reg import backend, checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import random
 
 register = keras.saving.register_keras_serializable("keras_reg")
+
+# A forked loader inherits every random state, and would repeat its siblings' draws.
+_process = types.SimpleNamespace(forks=0, salt=0)
+os.register_at_fork(
+    before=lambda: setattr(_process, "forks", _process.forks + 1),
+    after_in_child=lambda: setattr(
+        _process, "salt", random.child_seed(_process.salt, _process.forks)
+    ),
+)
 
 
 def export_state(state: keras.Variable) -> np.ndarray[Any, Any]:
@@ -42,13 +53,23 @@ class RandomLayer(keras.Layer):
         hashed = None if self.seed is None else random.child_seed(self.seed, type(self).__name__)
         self.seed_generator = keras.random.SeedGenerator(hashed)
         self.supports_masking = True
+        self._salt = _process.salt
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if backend.in_foreign_graph(args):
+            raise ValueError(
+                f"{type(self).__name__} runs in `tf.data.Dataset.map` on the TensorFlow backend "
+                "only. Use `kr.data.augmented(dataset, [layers])`, which works on all. "
+                f"Received: the {keras.backend.backend()} backend."
+            )
+        return super().__call__(*args, **kwargs)
 
     def next_key(self) -> Tensor:
         """Advances the state, and returns it as a key for `maths.random`."""
         state = self.seed_generator.state
         key = ops.cast(state.value, "int32") + ops.arange(2, dtype="int32")
         state.assign(ops.cast(key, state.dtype))
-        return key
+        return key if self._salt == _process.salt else random.child_key(key, _process.salt)
 
     def read(self, strength: schedules.Strength, high: float = math.inf) -> Tensor:
         """A strength's value. Outside `regularize`, a schedule's step is the count of draws."""

@@ -8,7 +8,9 @@ import numpy as np
 
 from keras_reg import backend, checks, schedules
 from keras_reg.backend import Tensor, ops
+from keras_reg.layers import batches
 from keras_reg.layers.base import RandomLayer, register
+from keras_reg.layers.batches import Batch
 from keras_reg.layers.grid import Grid
 from keras_reg.maths import mixing
 from keras_reg.maths.tensors import class_ids, dtype_of, is_float
@@ -142,37 +144,24 @@ class MixingLayer(RandomLayer):
         return grid.find_target(tuple(y.shape), are_ids, self.dense_targets)
 
     def call(self, x: Any, y: Any = None, sample_weight: Any = None, training: bool = True) -> Any:
-        if y is not None:
-            out = self._mix(x, y, sample_weight, training)
-            return out[:2] if sample_weight is None else out
-        if isinstance(x, dict) and x.keys() == {"images", "labels"} and sample_weight is None:
-            images, labels, _ = self._mix(x["images"], x["labels"], None, training)
-            return {"images": images, "labels": labels}
-        if isinstance(x, list | tuple) and len(x) in (2, 3) and sample_weight is None:
-            out = self._mix(x[0], x[1], x[2] if len(x) == 3 else None, training)[: len(x)]
-            return list(out) if isinstance(x, list) else out
-        received = f"keys {list(x)}" if isinstance(x, dict) else "inputs with no targets"
-        raise ValueError(
-            f"{type(self).__name__} needs inputs and targets: call it on `x, y[, w]`, on one "
-            f'such tuple, or on a dict with the keys "images" and "labels". Received: {received}.'
-        )
+        batch, spell = batches.read(type(self).__name__, x, y, sample_weight)
+        return spell(self.apply(batch, training))
 
-    def _mix(self, x: Any, y: Any, weight: Any, training: bool) -> tuple[Any, ...]:
-        inputs, targets, weights = (keras.tree.flatten(part) for part in (x, y, weight))
-        sizes = {
-            v.shape[0] if len(v.shape) else () for v in inputs + targets + weights if v is not None
-        }
-        if (
-            any(v is None for v in targets)
-            or len(sizes - {None}) > 1
-            or len(weights) not in (1, len(targets))
-        ):
-            shapes = keras.tree.map_structure(
-                lambda v: v if v is None else str(tuple(v.shape)), (x, y, weight)
-            )
+    def apply(self, batch: Batch, training: bool = True) -> Batch:
+        """Encodes the targets and, in training, mixes the batch."""
+        x, y, weight = batch
+        inputs, targets, weights = map(keras.tree.flatten, batch)
+        if any(v is None for v in targets):
             raise ValueError(
-                "Inputs, targets and weights must have one row for each sample, with one weight "
-                f"for all targets or one for each. Received: shapes {shapes}."
+                f"{type(self).__name__} needs inputs and targets: call it on `x, y[, w]`, on one "
+                'such tuple, or on a dict with the keys "images" and "labels". '
+                f"Received: shapes {batches.shapes(batch)}."
+            )
+        batches.check_rows(batch)
+        if len(weights) not in (1, len(targets)):
+            raise ValueError(
+                "There must be one weight for all targets or one for each. "
+                f"Received: shapes {batches.shapes(batch)}."
             )
         blendable = [v is not None and is_blendable(v) for v in inputs]
         if training:
@@ -181,7 +170,7 @@ class MixingLayer(RandomLayer):
             grid = self._grid(x, [v for v, wanted in zip(inputs, blendable, strict=True) if wanted])
         encoded = [self._encode(v, n, grid) for v, n in zip(targets, self._classes(y), strict=True)]
         if not training:
-            return x, keras.tree.pack_sequence_as(y, [v for v, _ in encoded]), weight
+            return Batch(x, keras.tree.pack_sequence_as(y, [v for v, _ in encoded]), weight)
 
         each = weights * len(targets) if len(weights) == 1 else weights
         mixed = [
@@ -193,7 +182,7 @@ class MixingLayer(RandomLayer):
             alike = len({start is None for _, start in encoded}) == 1
             like = weight if alike or len(weights) > 1 else y
             weight = keras.tree.pack_sequence_as(like, new_weights[: len(keras.tree.flatten(like))])
-        return x, keras.tree.pack_sequence_as(y, [v for v, _ in mixed]), weight
+        return Batch(x, keras.tree.pack_sequence_as(y, [v for v, _ in mixed]), weight)
 
     def _classes(self, y: Any) -> list[int | None]:
         """The number of classes of each target, or `None` for one that holds values."""

@@ -1,4 +1,4 @@
-"""The table of image operations, and RandAugment on top of it.
+"""Policies: rounds in which each image gets one operation of the table.
 
 Images are `(batch, height, width, channels)` on a scale of 0 to 255, as
 `uint8` or `float32`.
@@ -6,123 +6,223 @@ Images are `(batch, height, width, channels)` on a scale of 0 to 255, as
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from keras_reg import backend
 from keras_reg.backend import Tensor, ops
-from keras_reg.maths import geometry, random, tone
-from keras_reg.maths.tensors import per_sample
+from keras_reg.maths import geometry, groups, operations, random
+from keras_reg.maths.geometry import Sampling
+from keras_reg.maths.tensors import dtype_of, least, per_sample, to_dtype, widen
 
 
-@dataclass(frozen=True)
-class Operation:
-    """A function of (images, amount), its amount at magnitude 1, and whether that has a sign."""
+class Entry(NamedTuple):
+    """An operation in a policy: its amounts from just above magnitude 0 to 1, and its chance."""
 
-    function: Callable[[Tensor, Tensor], Tensor]
-    limit: float = 0.0
-    signed: bool = False
-
-    def amount(self, magnitude: Tensor, sign: Tensor) -> Tensor:
-        """The amount for each image, given its sign of ±1 as `(batch, 1, 1, 1)`."""
-        return (sign if self.signed else sign * sign) * (magnitude * self.limit)
-
-    def __call__(self, images: Tensor, magnitude: Tensor, sign: Tensor) -> Tensor:
-        return self.function(images, self.amount(magnitude, sign) if self.limit else None)
+    name: str
+    least: float
+    most: float
+    prob: float = 1.0
 
 
-def _warp(name: str, limit: float) -> Operation:
-    return Operation(lambda x, amount: geometry.warp(x, **{name: amount}), limit, signed=True)
+class Round(NamedTuple):
+    """What was drawn for each image: an index into `names(entries)`, and an amount."""
+
+    choice: Tensor
+    amount: Tensor
 
 
-#: Argument of `geometry.warp` -> its amount at magnitude 1.
-_WARPS = {
-    "shear_x": 0.3,
-    "shear_y": 0.3,
-    "translate_x": 150 / 331,
-    "translate_y": 150 / 331,
-    "rotate": math.radians(30),
-}
-OPERATIONS = {
-    **{name: _warp(name, limit) for name, limit in _WARPS.items()},
-    "brightness": Operation(tone.brightness, 0.9, signed=True),
-    "color": Operation(tone.color, 0.9, signed=True),
-    "contrast": Operation(tone.contrast, 0.9, signed=True),
-    "sharpness": Operation(tone.sharpness, 0.9, signed=True),
-    "posterize": Operation(tone.posterize, 4.0),
-    "solarize": Operation(tone.solarize, 1.0),
-    "autocontrast": Operation(tone.autocontrast),
-    "equalize": Operation(tone.equalize),
-    "identity": Operation(lambda images, amount: images),
-}
+Entries = tuple[Entry, ...]
 
 
-_GROUPS = len(OPERATIONS)
+def names(entries: Entries) -> list[str]:
+    """The operations that a round can draw, those that move pixels first."""
+    found = dict.fromkeys([*(entry.name for entry in entries), "identity"])
+    return sorted(found, key=lambda name: not operations.moves(name))
 
 
-def draw(key: Tensor, batch: Tensor, num_ops: int) -> tuple[Tensor, Tensor]:
-    """Deals the samples at random into one group of ⌈batch / 14⌉ slots for each operation.
+def _table(tables: Sequence[Entries]) -> Tensor:
+    rows = []
+    for entries in tables:
+        index = {name: i for i, name in enumerate(names(entries))}
+        rows += [
+            (index[name], index["identity"], low, high - low, p, operations.OPERATIONS[name].signed)
+            for name, low, high, p in entries
+        ]
+    return ops.convert_to_tensor(np.array(rows, "float32"))
 
-    Returns, for each round, the sample in each slot as `(num_ops, 14, size)`
-    and each slot's sign as `(num_ops, 14, size, 1, 1, 1)`. An index of `batch`
-    or more marks an empty slot.
+
+def draw(
+    key: Tensor,
+    batch: Tensor,
+    tables: Sequence[Entries],
+    *,
+    magnitude: Tensor,
+    stddev: float = 0.0,
+    bins: float = 0,
+    prob: Tensor | None = None,
+    dealt_once: bool = False,
+) -> list[Round]:
+    """Draws a round from each table. They are equally long, and each entry is equally likely.
+
+    Magnitudes have normal noise of `stddev`, or take one of `bins` even steps up from 0.
+    `prob` multiplies each entry's chance. With `dealt_once`, an image gets the entry at the
+    same index in every table.
     """
-    size = (batch + _GROUPS - 1) // _GROUPS
-    bits = random.bits(key, (2, num_ops, _GROUPS * size))
-    slots = ops.reshape(ops.argsort(bits[0], axis=-1), (num_ops, _GROUPS, size))
-    signs = ops.where(bits[1] < 0, -1.0, 1.0)
-    return slots, ops.reshape(signs, (num_ops, _GROUPS, size, 1, 1, 1))
-
-
-def apply(images: Tensor, slots: Tensor, signs: Tensor, magnitude: Tensor) -> Tensor:
-    """Gives each image, in each round of `draw`, the operation of the group it is in."""
-    batch, num_ops = ops.shape(images)[0], slots.shape[0]
-    homes = ops.argsort(ops.reshape(slots, (num_ops, -1)), axis=-1)[:, :batch]
-    if isinstance(batch, int) and batch <= _GROUPS // 3:
-        return _apply_one_by_one(images, homes, signs, magnitude)
-
-    slots = slots % batch  # An empty slot takes any image; its result is never read.
-    for i in range(num_ops):
-        rows = slots[i]
-        if i > 0:
-            # The images stay in slot order between rounds, which saves a copy.
-            rows = ops.reshape(ops.take_rows(homes[i - 1], ops.reshape(rows, (-1,))), (_GROUPS, -1))
-        images = _apply_groups(images, rows, signs[i], magnitude)
-    return ops.take_rows(images, homes[-1])
-
-
-def _apply_groups(images: Tensor, rows: Tensor, signs: Tensor, magnitude: Tensor) -> Tensor:
-    """One round: the results for `images[rows]`, group after group."""
-    groups = list(
-        zip(
-            OPERATIONS.values(),
-            ops.unstack(rows, _GROUPS, 0),
-            ops.unstack(signs, _GROUPS, 0),
-            strict=True,
-        )
+    rounds, count = len(tables), len(tables[0])
+    bits = random.bits(key, (3, rounds, count + batch))
+    u = random.to_uniform(bits[1])
+    skips = prob is not None or any(entry.prob < 1 for entries in tables for entry in entries)
+    hand = groups.deal(
+        bits[0, : 1 if dealt_once else rounds], count, u[:, :count] if skips else None
     )
-    parts = []
-    if backend.calls_dominate(images):
-        # One warp serves the first five groups, with each amount 0 outside its own group.
-        n = len(_WARPS)
-        amounts = ops.stack([op.amount(magnitude, sign) for op, _, sign in groups[:n]])
-        amounts = ops.reshape(per_sample(ops.eye(n), 6) * amounts, (n, -1, 1, 1, 1))
-        together = ops.take_rows(images, ops.reshape(rows[:n], (-1,)))
-        parts.append(geometry.warp(together, **dict(zip(_WARPS, amounts, strict=True))))
-        groups = groups[n:]
-    parts += [op(ops.take_rows(images, group), magnitude, sign) for op, group, sign in groups]
-    return ops.concatenate(parts)
+    rows = hand.group + ops.arange(0, rounds * count, count, dtype="int32")[:, None]
+    table = ops.reshape(ops.take_rows(_table(tables), ops.reshape(rows, (-1,))), (rounds, -1, 6))
+    choice, identity, low, span, chance, signed = ops.unstack(table, 6, 2)
+    if skips:
+        applied = hand.position < (chance if prob is None else chance * prob)
+        choice = ops.where(applied, choice, identity)
+
+    u, level = u[:, count:], magnitude
+    if bins:
+        level = (u if bins == math.inf else ops.floor(u * bins) / (bins - 1)) * magnitude
+    if stddev:
+        level = ops.clip(random.to_normal(u) * stddev + level, 0.0, 1.0)
+    amount = low * ops.sign(span * 0.0 + level) + span * level
+    amount = ops.where(bits[2, :, count:] < 0, amount, amount * (1.0 - 2.0 * signed))
+    parts = (ops.cast(choice, "int32"), per_sample(amount, 5))
+    return list(map(Round, *(ops.unstack(part, rounds, 0) for part in parts)))
 
 
-def _apply_one_by_one(images: Tensor, homes: Tensor, signs: Tensor, magnitude: Tensor) -> Tensor:
-    """`apply` for a batch so small that most slots are empty, and a group is one slot."""
+def _capacities(entries: Entries, batch: Tensor, may_skip: bool) -> list[Tensor]:
+    size, found = groups.ceil_div(batch, len(entries)), dict.fromkeys(names(entries), 0)
+    for entry in entries:
+        found[entry.name] += groups.capacity(size, entry.prob)
+        found["identity"] += groups.capacity(size, 1.0 if may_skip else 1.0 - entry.prob)
+    return [least(n, batch) for n in found.values()]
 
-    def augment(sample: tuple[Tensor, Tensor]) -> Tensor:
-        image, groups = sample[0][None], sample[1]
-        for i in range(homes.shape[0]):
-            sign = ops.take_rows(signs[i], groups[i : i + 1])[0]
-            branches = [functools.partial(op, image, magnitude, sign) for op in OPERATIONS.values()]
-            image = ops.switch(groups[i], branches)
-        return image[0]
 
-    return ops.map(augment, (images, ops.transpose(homes)))
+def _warp_each(
+    images: Tensor, drawn: Round, order: Sequence[str], how: Sampling, frame: geometry.Size | None
+) -> Tensor:
+    """Gives each image the warp that it drew, if any, in one pass."""
+    warps = list(filter(operations.moves, order))
+    chosen = per_sample(drawn.choice == ops.arange(len(warps), dtype="int32")[:, None], 5)
+    amounts = ops.unstack(ops.where(chosen, drawn.amount, 0.0), len(warps), 0)
+    return geometry.warp(images, how, frame, **dict(zip(warps, amounts, strict=True)))
+
+
+def _round(
+    images: Tensor, rows: Tensor | None, entries: Entries, drawn: Round, how: Sampling, skips: bool
+) -> tuple[Tensor, Tensor | None]:
+    """One round on samples that lie at `rows`. Returns the results, and the rows they lie at."""
+    order, batch = names(entries), ops.shape(drawn.choice)[0]
+    if not backend.shapes_are_free(images) and isinstance(batch, int) and 3 * batch <= len(order):
+        # Most slots would be empty.
+        return _one_by_one(_in_order(images, rows), drawn, order, how), None
+
+    def job(name: str, x: Tensor, slot: Tensor) -> Tensor:
+        return operations.apply(name, x, ops.take_rows(drawn.amount, slot), how)
+
+    def warp(x: Tensor, slot: Tensor) -> Tensor:
+        return _warp_each(x, Round(*(ops.take_rows(v, slot) for v in drawn)), order, how, None)
+
+    jobs: list[Callable[..., Tensor]] = [functools.partial(job, name) for name in order]
+    slots, homes = groups.split(drawn.choice, _capacities(entries, batch, skips), exact=True)
+    warps = sum(map(operations.moves, order))
+    if warps > 1 and backend.calls_dominate(images):
+        jobs[:warps], slots[:warps] = [warp], [ops.concatenate(slots[:warps])]
+    return groups.run(jobs, slots, images, rows), homes
+
+
+def _in_order(images: Tensor, rows: Tensor | None) -> Tensor:
+    return images if rows is None else ops.take_rows(images, rows)
+
+
+def _one_by_one(images: Tensor, drawn: Round, order: Sequence[str], how: Sampling) -> Tensor:
+    def augment(sample: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        image, choice, amount = sample[0][None], sample[1], sample[2][None]
+        branches = [functools.partial(operations.apply, op, image, amount, how) for op in order]
+        return ops.switch(choice, branches)[0]
+
+    return ops.map(augment, (images, *drawn))
+
+
+def apply(
+    images: Tensor,
+    tables: Sequence[Entries],
+    rounds: Sequence[Round],
+    how: Sampling,
+    skips: bool = False,
+) -> Tensor:
+    """Applies each round, drawn from its table. `skips` says that `draw` was given a `prob`."""
+    rows = None
+    for entries, drawn in zip(tables, rounds, strict=True):
+        # The images stay in the order of their groups between rounds, which saves a copy.
+        images, rows = _round(images, rows, entries, drawn, how, skips)
+    return _in_order(images, rows)
+
+
+@backend.compiled
+def follow(
+    masks: Tensor,
+    images: Tensor,
+    rounds: Sequence[Round],
+    *,
+    tables: Sequence[Entries],
+    fill: float,
+) -> Tensor:
+    """Moves masks as `apply` moves their images."""
+    frame, how = tuple(ops.shape(images)[1:3]), Sampling(fill=(fill,))
+    for entries, drawn in zip(tables, rounds, strict=True):
+        if operations.moves(names(entries)[0]):
+            masks = _warp_each(masks, drawn, names(entries), how, frame)
+    return masks
+
+
+def augmix(
+    key: Tensor,
+    images: Tensor,
+    entries: Entries,
+    how: Sampling,
+    severity: Tensor,
+    chains: int,
+    depths: tuple[int, int],
+    alpha: float,
+) -> Tensor:
+    """m·x + (1 − m)·Σ wᵢ·chainᵢ(x), with m ~ Beta(α, α) and w ~ Dirichlet(α).
+
+    A chain's depth is uniform over `depths`, and each magnitude uniform up to `severity`.
+    """
+    batch, kinds = ops.shape(images)[0], depths[1] - depths[0] + 1
+    # The chains lie in random slots, deepest first, so each round runs on the leading rows.
+    size = groups.ceil_div(batch * chains, kinds)
+    slots = ops.argsort(random.bits(random.child_key(key, 0), (size * kinds,)))
+    x, rows, finished = images, slots % batch, []
+    for depth in range(1, depths[1] + 1):
+        count = ops.shape(rows)[0]
+        part = random.child_key(key, depth)
+        (drawn,) = draw(part, count, [entries], magnitude=severity, bins=math.inf)
+        x, homes = _round(x, rows, entries, drawn, how, False)
+        rows = ops.arange(count, dtype="int32") if homes is None else homes
+        if depth >= depths[0]:
+            going_on = size * (depths[1] - depth)
+            finished.append(ops.take_rows(x, rows[going_on:]))
+            rows = rows[:going_on]
+    results, homes = ops.concatenate(finished[::-1]), ops.argsort(slots)
+
+    u = random.uniform(key, (random.GAMMA_ROWS, chains + 2, batch))
+    gammas = random.to_log_gamma(u, alpha)
+    own = ops.sigmoid(gammas[0] - gammas[1])
+    weights = ops.transpose(ops.softmax(gammas[2:], axis=0) * (1.0 - own))
+    homes = ops.transpose(ops.reshape(homes[: batch * chains], (chains, batch)))
+
+    def blend(x: Tensor, own: Tensor, weights: Tensor, homes: Tensor) -> Tensor:
+        total, weights = widen(x) * per_sample(own, 4), per_sample(weights, 5)
+        for i in range(chains):
+            total = total + widen(ops.take_rows(results, homes[:, i])) * weights[:, i]
+        return to_dtype(total, dtype_of(images))
+
+    return backend.in_blocks(blend, images, own, weights, homes)

@@ -19,8 +19,9 @@ from keras_reg.maths.tensors import as_float
 # Odd multipliers as signed 32-bit integers: 2^32/φ and MurmurHash3's two.
 _GOLDEN, _MIX_1, _MIX_2 = -0x61C88647, -0x7A143595, -0x3D4D51CB
 _GAMMA_TRIES = 5
-#: Rows of uniform numbers that `to_beta` consumes.
-BETA_ROWS = 2 * (2 * _GAMMA_TRIES + 1)
+#: Rows of uniform numbers that `to_log_gamma` and `to_beta` consume.
+GAMMA_ROWS = 2 * _GAMMA_TRIES + 1
+BETA_ROWS = 2 * GAMMA_ROWS
 
 
 def child_seed(seed: int, label: object) -> int:
@@ -31,7 +32,9 @@ def child_seed(seed: int, label: object) -> int:
 
 def child_key(key: Tensor, index: int) -> Tensor:
     """A key for the same step, whose draws are unrelated to those of `key` or any other index."""
-    return key ^ ops.convert_to_tensor([child_seed(0, index), 0], "int32")
+    # Multiplied, so that the child of a child is not the key itself.
+    factor = ops.convert_to_tensor([_GOLDEN, 1], "int32")
+    return (key ^ ops.convert_to_tensor([child_seed(0, index), 0], "int32")) * factor
 
 
 def _fold(x: Tensor, shift: int) -> Tensor:
@@ -78,21 +81,32 @@ def to_integer(u: Tensor, count: Tensor) -> Tensor:
     return ops.cast(u * as_float(count), "int32")
 
 
-def to_beta(u: Tensor, alpha: Tensor) -> Tensor:
-    """Maps uniform values of shape `(BETA_ROWS, n)` to n draws from Beta(α, α).
+def to_interval(u: Tensor, interval: Sequence[float]) -> Tensor:
+    """Maps uniform values to uniform ones between two bounds."""
+    return u * (interval[1] - interval[0]) + interval[0]
 
-    Each of the two gamma draws uses Marsaglia and Tsang's method for shape α+1,
-    times U^(1/α). A try succeeds 95% of the time or more, so five fixed tries
-    stand in for the loop, which would not compile everywhere.
+
+def first_true(accepted: Tensor) -> Tensor:
+    """1.0 at the first true value along axis 0, and 0.0 elsewhere."""
+    return ops.cast(accepted & (ops.cumsum(ops.cast(accepted, "int32"), axis=0) == 1), "float32")
+
+
+def to_log_gamma(u: Tensor, alpha: Tensor) -> Tensor:
+    """Maps uniform values of shape `(GAMMA_ROWS, ...)` to log Gamma(α) draws, plus a constant.
+
+    It uses Marsaglia and Tsang's method for shape α+1, times U^(1/α). A try succeeds 95% of
+    the time or more, so five fixed tries stand in for the loop, which would not compile
+    everywhere. The draws stay logarithms since at small alpha they underflow, even in float32.
     """
-    u = ops.reshape(u, (2 * _GAMMA_TRIES + 1, 2, -1))
     d = alpha + 2.0 / 3.0
     z = to_normal(u[:_GAMMA_TRIES])
     log_v = 3.0 * ops.log(ops.clip(1.0 + z * (9.0 * d) ** -0.5, 1e-30, 1e30))
     log_u = ops.log(u[_GAMMA_TRIES:])
     accepted = log_u[1:] < 0.5 * z * z + d * (1.0 - ops.exp(log_v) + log_v)
-    first = accepted & (ops.cumsum(ops.cast(accepted, "int32"), axis=0) == 1)
-    chosen = ops.sum(ops.where(first, log_v, 0.0), axis=0)
-    # Kept as logarithms: at small alpha both gamma draws underflow, even in float32.
-    log_gamma = chosen + log_u[0] / alpha
+    return ops.sum(first_true(accepted) * log_v, axis=0) + log_u[0] / alpha
+
+
+def to_beta(u: Tensor, alpha: Tensor) -> Tensor:
+    """Maps uniform values of shape `(BETA_ROWS, n)` to n draws from Beta(α, α)."""
+    log_gamma = to_log_gamma(ops.reshape(u, (GAMMA_ROWS, 2, -1)), alpha)
     return ops.sigmoid(log_gamma[0] - log_gamma[1])

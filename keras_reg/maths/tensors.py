@@ -22,6 +22,16 @@ def as_float(size: Tensor) -> Tensor:
     return size * 1.0 if not ops.is_tensor(size) else ops.cast(size, "float32")
 
 
+def least(a: Tensor, b: Tensor) -> Tensor:
+    """The smaller of two sizes, still a Python number where both were."""
+    return ops.minimum(a, b) if ops.is_tensor(a) or ops.is_tensor(b) else min(a, b)
+
+
+def whole(size: Tensor) -> Tensor:
+    """A float size rounded down, still a Python number where it was one."""
+    return ops.cast(size, "int32") if ops.is_tensor(size) else int(size)
+
+
 def widen(x: Tensor) -> Tensor:
     """`x` as `float32`, unless it is `float64`."""
     return x if dtype_of(x) == "float64" else ops.cast(x, "float32")

@@ -1,5 +1,6 @@
 """What happens to a batch between `fit` and Keras's own training step."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import keras
 
 from keras_reg import inspection
 from keras_reg.backend import Tensor, ops
+from keras_reg.layers import chain, masks
+from keras_reg.layers.batches import Batch
+from keras_reg.layers.images import ImageLayer
 from keras_reg.layers.manifold import ManifoldMixUp
 from keras_reg.layers.mixing import is_blendable
-from keras_reg.maths.tensors import dtype_of, is_float
-from keras_reg.training import augment
+from keras_reg.maths.tensors import dtype_of, is_float, same_shape
 from keras_reg.training.labels import Noise
 from keras_reg.training.mixed import MixedTarget
 
@@ -31,6 +34,19 @@ def with_channels(model: keras.Model, x: Any) -> Any:
     return keras.tree.pack_sequence_as(x, leaves)
 
 
+def to_declared_size(model: keras.Model, steps: Sequence[chain.Step], x: Any) -> Any:
+    """Crops and resizes as `steps` do at inference, if the model cannot take images whole."""
+    for key, layer in steps:
+        if isinstance(layer, ImageLayer) and layer.output_size():
+            x = with_channels(model, x)
+            index, leaves = chain.locate(key, x), keras.tree.flatten(x)
+            spec = inspection.declared_inputs(model, x)[index]
+            if spec is not None and not same_shape(spec.shape[1:], leaves[index].shape[1:]):
+                leaves[index] = layer(leaves[index], training=False)
+                x = keras.tree.pack_sequence_as(x, leaves)
+    return x
+
+
 def continuous(model: keras.Model, x: Any) -> list[bool]:
     """For each leaf of the inputs, whether it holds quantities and not ids."""
 
@@ -46,7 +62,17 @@ def continuous(model: keras.Model, x: Any) -> list[bool]:
     return list(map(holds_quantities, keras.tree.flatten(x), inspection.declared_inputs(model, x)))
 
 
-def prepare(regularized: keras.Model, steps: Sequence[Any], data: Any) -> Any:
+def ignored_class(model: keras.Model, path: masks.Path) -> int | None:
+    """The `ignore_class` of the compiled loss for the target at `path`."""
+    losses = dict(keras.tree.flatten_with_path(model.loss))
+    # Targets and losses may each go by position or by name.
+    twins = [((i,), (name,)) for i, name in enumerate(getattr(model, "output_names", None) or ())]
+    paths = next((pair for pair in twins if (path or (0,)) in pair), (path,))
+    loss = next((losses[p] for p in (*paths, ()) if p in losses), None)
+    return loss.get_config().get("ignore_class") if isinstance(loss, keras.Loss) else None
+
+
+def prepare(regularized: keras.Model, steps: Sequence[chain.Step], data: Any) -> Any:
     """Augments a batch with `steps`, mixes it, and marks its targets for the loss."""
     model, layer, noise = regularized.model, regularized.mix, regularized.label_noise
     x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -54,7 +80,8 @@ def prepare(regularized: keras.Model, steps: Sequence[Any], data: Any) -> Any:
     x, y, weight = keras.tree.map_structure(
         lambda v: v if v is None else ops.convert_to_tensor(v), (x, y, weight)
     )
-    x = augment.apply(steps, with_channels(model, x), y)
+    ignored = functools.partial(ignored_class, regularized)
+    x, y, weight = chain.apply(steps, Batch(with_channels(model, x), y, weight), ignored)
     if layer is None and noise is None:
         return x, y, weight
     if y is None:

@@ -7,14 +7,13 @@ from typing import Any
 import keras
 
 from keras_reg import backend, checks, schedules
-from keras_reg.layers import base
+from keras_reg.layers import base, chain, states
 from keras_reg.layers.manifold import ManifoldMixUp
 from keras_reg.layers.mixing import MixingLayer
 from keras_reg.maths.tensors import dtype_of
 from keras_reg.optimizers.stock import Regularizing, step_count, unwrapped
 from keras_reg.surgery.depth import Block, Blocks
-from keras_reg.training import augment as augmenting
-from keras_reg.training import batch, compiling, states
+from keras_reg.training import batch, compiling
 from keras_reg.training.labels import LabelNoise
 from keras_reg.training.mixed import MixedLoss, MixedMetric
 from keras_reg.training.network import Network
@@ -126,7 +125,9 @@ class RegularizedModel(PenalizedModel):
         name: str | None = None,
     ) -> None:
         _check_model(model)
-        steps = augmenting.parse(augment)
+        steps = chain.parse(
+            "augment", augment, "Pass keras_reg's MixUp, CutMix or MixUpCutMix as `mix`."
+        )
         if mix is not None and not isinstance(mix, MixingLayer):
             expected = "one mixing layer, from keras_reg and not from Keras"
             raise checks.invalid("mix", expected, mix)
@@ -196,7 +197,7 @@ class RegularizedModel(PenalizedModel):
         return self.optimizer
 
     @property
-    def _steps(self) -> list[tuple[augmenting.InputKey, keras.Layer]]:
+    def _steps(self) -> list[chain.Step]:
         return list(zip(self._untracked.keys, self.augment, strict=True))
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
@@ -204,8 +205,9 @@ class RegularizedModel(PenalizedModel):
         for key, layer in self._steps:
             if not layer.built:
                 x = batch.with_channels(self.model, inputs)
-                leaf = keras.tree.flatten(x)[augmenting.locate(key, x)]
+                leaf = keras.tree.flatten(x)[chain.locate(key, x)]
                 layer(keras.KerasTensor((None, *leaf.shape[1:]), dtype_of(leaf)))
+        inputs = batch.to_declared_size(self.model, self._steps, inputs)
         # Keras calls activity regularizers at inference too, where nothing reads their values.
         with schedules.at(None if training else 0):
             return self.network(inputs, bool(training))
@@ -302,7 +304,7 @@ class RegularizedModel(PenalizedModel):
         if build_config and not config["model"].built:
             # Keras would build it after this method, which needs its graph and its layers.
             config["model"].build_from_config(build_config)
-        augment: dict[augmenting.InputKey, list[keras.Layer]] = {}
+        augment: dict[chain.InputKey, list[keras.Layer]] = {}
         for key, layer in config["augment"]:
             augment.setdefault(key, []).append(layer)
         blocks = [Block(**block) for block in config["stochastic_depth"]]

@@ -1,4 +1,4 @@
-"""Keeps and saves the random states that no other layer of a regularized model does."""
+"""Seeds the random states of any layers, and saves those that no layer saves itself."""
 
 import types
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from keras_reg import inspection
 from keras_reg.layers import base
 from keras_reg.maths import random
 
@@ -16,11 +17,22 @@ def of(layer: keras.Layer) -> list[keras.Variable]:
     return [variable for variable in layer.variables if id(variable) not in weights]
 
 
+def derive(layers: Sequence[keras.Layer], value: int) -> list[tuple[keras.Variable, int]]:
+    """For each generator in `layers` that no layer's own seed governs, a seed from `value`."""
+    parts = [part for layer in layers for part in inspection.walk(layer)]
+    seeded = {id(s) for p in parts if getattr(p, "seed", None) is not None for s in of(p)}
+    return [
+        (state, random.child_seed(value, (index, part)))
+        for index, layer in enumerate(layers)
+        for part, state in enumerate(of(layer))
+        if id(state) not in seeded
+    ]
+
+
 def seed(layers: Sequence[keras.Layer], value: int) -> None:
-    """Gives each generator in `layers` its own state, derived from `value`."""
-    for index, layer in enumerate(layers):
-        for part, state in enumerate(of(layer)):
-            base.import_state(state, [random.child_seed(value, (index, part)), 0])
+    """Starts the generators of `derive` from their seeds."""
+    for state, own in derive(layers, value):
+        base.import_state(state, [own, 0])
 
 
 class RandomStates(keras.Layer):

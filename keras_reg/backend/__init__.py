@@ -1,0 +1,63 @@
+"""Everything that names a backend."""
+
+from keras_reg.backend.execution import (
+    calls_dominate,
+    compiled,
+    in_blocks,
+    like_rows,
+    paste_boxes,
+    resize_boxes,
+    shapes_are_free,
+    stored,
+    with_operators,
+)
+from keras_reg.backend.primitives import (
+    ABS_RISES_AT_ZERO,
+    BILINEAR_MODES,
+    FUSES,
+    STOCK_WARPS_COMPILE,
+    Tensor,
+    bilinear,
+    kth_largest,
+    ops,
+)
+from keras_reg.backend.training import (
+    dense,
+    in_foreign_graph,
+    optimizer_value,
+    outside_traces,
+    pullbacks,
+    recoverable,
+    replicas,
+    run_step,
+    shrink,
+)
+
+__all__ = [
+    "ABS_RISES_AT_ZERO",
+    "BILINEAR_MODES",
+    "FUSES",
+    "STOCK_WARPS_COMPILE",
+    "Tensor",
+    "bilinear",
+    "calls_dominate",
+    "compiled",
+    "dense",
+    "in_blocks",
+    "in_foreign_graph",
+    "kth_largest",
+    "like_rows",
+    "ops",
+    "optimizer_value",
+    "outside_traces",
+    "paste_boxes",
+    "pullbacks",
+    "recoverable",
+    "replicas",
+    "resize_boxes",
+    "run_step",
+    "shapes_are_free",
+    "shrink",
+    "stored",
+    "with_operators",
+]

@@ -1,0 +1,127 @@
+"""How each backend is made to run the maths quickly. Nothing here changes a result."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from keras_reg.backend.primitives import NAME, Tensor, ops
+
+if NAME == "jax":
+    import jax
+elif NAME == "tensorflow":
+    import tensorflow as tf
+else:
+    import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_BLOCK_VALUES = 2**20
+_XLA = {"jit_compile": True, "autograph": False}
+
+
+def compiled(function: Function) -> Function:
+    """Runs `function` as one XLA program on JAX and TensorFlow, whether or not its caller is.
+
+    Positional arguments are tensors, or nests of them. Keyword arguments are
+    hashable constants, or tensors. Keep it off the path of gradients: inside a step that
+    TensorFlow compiles, differentiating through it makes XLA recompile each step.
+    """
+    if NAME == "torch":
+        return function
+    jit = jax.jit if NAME == "jax" else functools.partial(tf.function, **_XLA)
+
+    @functools.lru_cache(maxsize=256)
+    def specialize(**constants: Any) -> Any:
+        # Not a `partial`, whose keywords TensorFlow would inspect again on every call.
+        return jit(lambda *tensors, **varying: function(*tensors, **varying, **constants))
+
+    @functools.wraps(function)
+    def run(*tensors: Any, **keywords: Any) -> Any:
+        varying = {k: keywords.pop(k) for k, v in list(keywords.items()) if ops.is_tensor(v)}
+        return specialize(**keywords)(*tensors, **varying)
+
+    return cast(Function, run)
+
+
+def shapes_are_free(x: Tensor) -> bool:
+    """Whether a shape may depend on the values of `x`, at no cost in compiling or waiting."""
+    return NAME == "torch" and x.is_cpu and not torch.compiler.is_compiling()
+
+
+def calls_dominate(x: Tensor) -> bool:
+    """Whether an operation on `x` spends more time being called than computing."""
+    if NAME != "torch" or torch.compiler.is_compiling():
+        return False
+    return bool(not x.is_cpu or x.numel() <= _BLOCK_VALUES)
+
+
+def with_operators(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`function(*tensors)`, for a function of integer tensors that uses operators alone.
+
+    On small tensors in main memory, a call costs less in NumPy than in eager PyTorch.
+    """
+    if calls_dominate(tensors[0]) and tensors[0].is_cpu and tensors[0].numel() <= 2**14:
+        return torch.from_numpy(function(*(tensor.numpy() for tensor in tensors)))
+    return function(*tensors)
+
+
+def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    """`function(x, *others)`, for a function that works row by row and returns the like of `x`.
+
+    PyTorch fuses nothing in eager mode, so on the CPU a large batch goes through
+    in blocks whose intermediate results stay in the cache.
+    """
+    if NAME != "torch" or not x.is_cpu or x.requires_grad or torch.compiler.is_compiling():
+        return function(x, *others)
+    rows = max(1, _BLOCK_VALUES * len(x) // max(1, x.numel()))
+    if rows >= len(x):
+        return function(x, *others)
+    out = torch.empty_like(x)
+    for start in range(0, len(x), rows):
+        block = slice(start, start + rows)
+        out[block] = function(x[block], *(other[block] for other in others))
+    return out
+
+
+def stored(x: Tensor) -> Tensor:
+    """`x`, computed once and kept in memory.
+
+    On the CPU, XLA would compute it again, unvectorized, for each value that a gather reads,
+    and it ignores an optimization barrier. It does not look through a scatter.
+    """
+    if NAME == "jax" and jax.default_backend() == "cpu":
+        return x.at[(jax.numpy.zeros(2, "int32"),) * x.ndim].add(0)
+    if NAME == "tensorflow" and not tf.config.get_visible_devices("GPU"):
+        return tf.tensor_scatter_nd_add(x, [[0] * len(x.shape)] * 2, tf.zeros(2, x.dtype))
+    return x
+
+
+def like_rows(values: Tensor, images: Tensor) -> Tensor:
+    """`values`, ready to be broadcast to channels-last images.
+
+    Eager PyTorch vectorizes the last axis alone unless whole rows are spelled out.
+    """
+    if not shapes_are_free(images):
+        return values
+    return values.expand(*values.shape[:-2], *images.shape[-2:]).contiguous()
+
+
+def _slices(box: Sequence[Tensor]) -> list[tuple[int, slice, slice]]:
+    sides = torch.stack(list(box), -1).reshape(-1, 4).int().tolist()
+    return [(i, slice(y, y + h), slice(x, x + w)) for i, (y, x, h, w) in enumerate(sides) if h]
+
+
+def resize_boxes(images: Tensor, box: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+    """`geometry.resize` of `uint8` or float images, where `shapes_are_free`."""
+    resize = functools.partial(torch.nn.functional.interpolate, mode="bilinear", antialias=True)
+    planes = images.permute(0, 3, 1, 2)
+    parts = [resize(planes[i : i + 1, :, y, x], tuple(size)) for i, y, x in _slices(box)]
+    return torch.cat(parts).permute(0, 2, 3, 1).contiguous()
+
+
+def paste_boxes(images: Tensor, box: Sequence[Tensor], values: Tensor) -> Tensor:
+    """`geometry.paste`, where `shapes_are_free`."""
+    out, values = images.clone(), values.expand_as(images)
+    for where in _slices(box):
+        out[where] = values[where]
+    return out
