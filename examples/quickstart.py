@@ -71,19 +71,20 @@ def main():
     parser.add_argument("--data-dir", type=Path, help="folder with Fashion-MNIST's idx files")
     parser.add_argument("--epochs", type=int, help="default: 40 for MNIST, 50 for Fashion-MNIST")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output", type=Path, default=Path("learning_curves.png"))
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/demo"), help="folder for the results"
+    )
     args = parser.parse_args()
     fashion = args.data == "fashion-mnist"
     if args.data_dir and not fashion:
         parser.error("--data-dir needs --data fashion-mnist")
     if args.epochs is not None and args.epochs < 1:
         parser.error(f"--epochs must be at least 1, not {args.epochs}")
-    if not args.output.parent.is_dir():
-        parser.error(f"--output is in a folder that does not exist: {args.output.parent}")
     try:
+        args.output.mkdir(parents=True, exist_ok=True)
         train, validation, test = small_fashion_mnist(args.data_dir) if fashion else mnist()
     except OSError as error:
-        parser.error(f"cannot read the data: {error}")
+        parser.error(f"cannot read the data or make the output folder: {error}")
 
     epochs = args.epochs or (50 if fashion else 40)
     steps = epochs * math.ceil(len(train[0]) / BATCH_SIZE)
@@ -97,18 +98,28 @@ def main():
         keras.utils.set_random_seed(args.seed)
         model, callbacks = build(schedule, flip=fashion)
         start = time.perf_counter()
-        histories[name] = model.fit(
+        history = model.fit(
             *train, BATCH_SIZE, epochs, verbose=1, callbacks=callbacks, validation_data=validation
-        ).history
+        )
         seconds = time.perf_counter() - start
-        predicted = kr.strip(model).predict(test[0], BATCH_SIZE, verbose=0).argmax(axis=1)
-        rows.append(f"{name:8}{100 * np.mean(predicted != test[1]):15.2f}%{seconds:13.0f} s")
+        histories[name] = history.history
+        kr.diagnostics.report(model, history, train, validation, path=args.output / f"{name}.html")
+        calibrated = kr.calibrate(model, *validation)
+        logits = calibrated.predict(test[0], BATCH_SIZE, verbose=0)
+        raw = logits / calibrated.get_layer("temperature").scale
+        ece = [float(kr.metrics.ExpectedCalibrationError()(test[1], z)) for z in (raw, logits)]
+        error = np.mean(logits.argmax(axis=1) != test[1])
+        rows.append(f"{name:8}{error:16.2%}{ece[0]:9.2%}{ece[1]:16.2%}{seconds:13.0f} s")
 
-    plot(histories, args.output)
+    plot(histories, args.output / "learning_curves.png")
     sizes = f"{len(train[0]):,} training images, {len(test[0]):,} held out"
     print(f"\n{args.data} on {keras.backend.backend()}: {sizes}")
-    print(f"{'':8}{'held-out error':>16}{'training time':>15}", *rows, sep="\n")
-    print(f"Learning curves: {args.output}")
+    print(
+        f"{'':8}{'held-out error':>16}{'ECE':>9}{'calibrated ECE':>16}{'training time':>15}",
+        *rows,
+        sep="\n",
+    )
+    print(f"Reports and learning curves: {args.output}")
 
 
 if __name__ == "__main__":

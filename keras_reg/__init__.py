@@ -8,13 +8,17 @@ from keras_reg import (
     diagnostics,
     layers,
     losses,
+    metrics,
     optimizers,
     regularizers,
 )
+from keras_reg.calibration import calibrate
+from keras_reg.refitting import refit
 from keras_reg.stripping import strip
 from keras_reg.training.model import regularize
 
 __all__ = [
+    "calibrate",
     "callbacks",
     "compat",
     "constraints",
@@ -22,7 +26,9 @@ __all__ = [
     "diagnostics",
     "layers",
     "losses",
+    "metrics",
     "optimizers",
+    "refit",
     "regularize",
     "regularizers",
     "strip",

@@ -4,6 +4,7 @@ A pattern is a regular expression that must match whole parts of a path such as
 `backbone/block1_conv/kernel`, so that `head` does not find `multi_head_attention`.
 """
 
+import collections
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +21,17 @@ def is_bias_or_norm(variable: keras.Variable) -> bool:
     """Whether a weight is one that decay and penalties spare by default."""
     vector = len(variable.shape) <= 1 and variable.name != "kernel"
     return vector or _BIAS_OR_NORM.fullmatch(variable.name) is not None
+
+
+def by_path(variables: Sequence[keras.Variable]) -> dict[str, keras.Variable]:
+    """Variables by their paths, numbered where those repeat."""
+    seen = collections.Counter[str]()
+    found = {}
+    for variable in variables:
+        seen[variable.path] += 1
+        count = seen[variable.path]
+        found[variable.path if count == 1 else f"{variable.path} ({count})"] = variable
+    return found
 
 
 def parts(argument: str, selector: Any) -> Iterator[Any]:

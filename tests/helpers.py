@@ -5,6 +5,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent
@@ -12,6 +13,11 @@ ROOT = Path(__file__).parent.parent
 JIT = BACKEND != "torch"
 
 tensor = keras.ops.convert_to_tensor
+
+
+def slow_except_on(backend):
+    """For a long test whose pieces other tests cover on every backend."""
+    return (lambda test: test) if backend == BACKEND else pytest.mark.slow
 
 
 def array(x):

@@ -190,3 +190,43 @@ def test_a_mask_is_not_moved_away_from_a_second_image(mask):
     x = {"left": mask[..., None], "right": mask[..., None]}
     with pytest.raises(ValueError, match="away from another"):
         augment({"left": L.RandomFlip("vertical")}, x, mask)
+
+
+def test_a_model_of_the_crops_size_trains_and_evaluates_on_larger_masks(mask):
+    model = keras.Sequential([keras.Input((20, 28, 1)), layers.Identity(), layers.Dense(1)])
+    model.set_weights([np.ones((1, 1)), np.zeros(1)])
+    model = kr.regularize(model, augment=L.RandomCrop(20, 28))
+    model.compile(keras.optimizers.SGD(0.0), "mse", metrics=["mae"], jit_compile=JIT)
+    data = (mask[..., None], mask[..., None].astype("float32"))
+    logs = model.fit(*data, validation_data=data, verbose=0).history
+    assert logs == {name: [0] for name in ("loss", "mae", "val_loss", "val_mae")}
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_the_ignored_class_is_a_row_of_zeros(mask, one_hot):
+    targets = np.eye(2, dtype="float32")[mask % 2] if one_hot else mask % 2
+    steps = [L.RandomCrop(padding=3), L.MixUp(1.0, num_classes=2)]
+    ((x, y),) = kr.data.augmented((np.ones((*mask.shape, 1)), targets), steps, ignore_class=255)
+    assert array(x).min() == 0
+    assert_close(array(y).sum(-1), array(x)[..., 0])
+
+
+def test_a_grey_second_image_is_not_left_behind(mask):
+    data, flip = ({"photo": mask[..., None], "depth": mask}, mask), L.RandomFlip("vertical")
+    with pytest.raises(ValueError, match="must name its input"):
+        kr.data.augmented(data, flip)
+    with pytest.raises(ValueError, match="away from another"):
+        kr.data.augmented(data, {"photo": flip})
+
+
+def test_a_dict_of_images_and_masks_gives_pairs(mask):
+    data = {"images": mask[..., None], "segmentation_masks": mask}
+    assert_aligned(*next(iter(kr.data.augmented(data, L.RandomFlip("vertical")))))
+
+
+def test_cutmix_cuts_boxes_from_what_an_image_layer_took_for_grey_images():
+    x = np.broadcast_to(np.arange(8, dtype="float32")[:, None, None], (8, 24, 32))
+    steps = [L.RandomFlip("vertical"), L.CutMix(dense_targets=True)]
+    ((x, y),) = array(list(kr.data.augmented((x, x.astype("int32")), steps)))
+    np.testing.assert_array_equal(x, y)
+    assert np.ptp(x, axis=2).any()

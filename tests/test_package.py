@@ -9,7 +9,7 @@ import sys
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, ROOT, assert_close, run_python
+from helpers import BACKEND, ROOT, assert_close, run_python, slow_except_on
 
 import keras_reg as kr
 
@@ -69,7 +69,9 @@ def test_only_public_keras_is_used_and_one_package_names_a_backend():
         )
 
 
-@pytest.mark.parametrize("module", [kr.constraints, kr.losses, kr.maths.depth, kr.regularizers])
+@pytest.mark.parametrize(
+    "module", [kr.constraints, kr.losses, kr.maths.depth, kr.metrics, kr.regularizers]
+)
 def test_docstring_examples_run(module):
     result = doctest.testmod(module)
     assert result.attempted and not result.failed
@@ -95,16 +97,18 @@ def test_examples_in_the_docs_run(page, rng, tmp_path, monkeypatch):
         assert ((ROOT / page).parent / link).exists()
 
 
+@slow_except_on("jax")
 def test_the_quickstart_reports_both_models_and_draws_the_curves(tmp_path, monkeypatch):
     pytest.importorskip("mlxtend")
     monkeypatch.delenv("XLA_FLAGS")  # This model is large enough to be worth optimizing.
-    picture = tmp_path / "curves.png"
-    command = [sys.executable, "examples/quickstart.py", "--epochs", "1", "--output", picture]
+    command = [sys.executable, "examples/quickstart.py", "--epochs", "1", "--output", tmp_path]
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"\nplain +[\d.]+% +\d+ s\nrecipe +[\d.]+% +\d+ s\n", out)
-    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert re.search(r"\nplain( +[\d.]+%){3} +\d+ s\nrecipe( +[\d.]+%){3} +\d+ s\n", out)
+    assert "RandAugment" in (tmp_path / "recipe.html").read_text("utf-8")
+    assert (tmp_path / "learning_curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@slow_except_on("jax")
 def test_the_lasso_example_follows_scikit_learn(tmp_path, monkeypatch, capsys):
     picture = tmp_path / "path.png"
     monkeypatch.setattr(sys, "argv", ["", "--points", "2", "--output", str(picture)])
@@ -115,7 +119,11 @@ def test_the_lasso_example_follows_scikit_learn(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", ["time_series", pytest.param("transformer", marks=pytest.mark.slow)]
+    "name",
+    [
+        pytest.param("time_series", marks=[] if BACKEND == "jax" else pytest.mark.slow),
+        pytest.param("transformer", marks=pytest.mark.slow),
+    ],
 )
 def test_an_example_compares_both_models(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["", "--epochs", "1"])

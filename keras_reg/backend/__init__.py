@@ -24,12 +24,14 @@ from keras_reg.backend.primitives import (
 from keras_reg.backend.training import (
     dense,
     in_foreign_graph,
+    keeping_mode,
     optimizer_value,
     outside_traces,
     pullbacks,
     recoverable,
     replicas,
     run_step,
+    seeded,
     shrink,
 )
 
@@ -45,6 +47,7 @@ __all__ = [
     "dense",
     "in_blocks",
     "in_foreign_graph",
+    "keeping_mode",
     "kth_largest",
     "like_rows",
     "ops",
@@ -56,6 +59,7 @@ __all__ = [
     "replicas",
     "resize_boxes",
     "run_step",
+    "seeded",
     "shapes_are_free",
     "shrink",
     "stored",

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -103,6 +103,39 @@ def recoverable(model: keras.Model, train_function: Callable[..., Any]) -> Calla
             raise
 
     return run
+
+
+def seeded(function: Callable[..., Any], next_seed: Callable[[], int]) -> Callable[..., Any]:
+    """Wraps a step so that what it draws from a global generator comes from `next_seed()`.
+
+    On PyTorch, Keras's unseeded dropout draws from there, and no file holds that state.
+    """
+    if NAME != "torch":
+        return function
+
+    def run(*args: Any) -> Any:
+        seed, generators = next_seed(), (torch.default_generator, *torch.cuda.default_generators)
+        states = [generator.get_state() for generator in generators]
+        for generator in generators:
+            generator.manual_seed(seed)
+        try:
+            return function(*args)
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+    return run
+
+
+@contextlib.contextmanager
+def keeping_mode(model: keras.Model) -> Iterator[None]:
+    """A context for `evaluate` within an epoch, which leaves PyTorch's modules in eval mode."""
+    training = NAME == "torch" and model.training
+    try:
+        yield
+    finally:
+        if training:
+            model.train()
 
 
 def optimizer_value(model: keras.Model, variable: keras.Variable, *args: Any) -> Tensor:

@@ -55,11 +55,12 @@ class AugmentedDataset(keras.utils.PyDataset):
 
     Attributes:
         epoch: The number of the next pass over the source. Set it to resume a run.
+        source, steps: What it reads, and what it applies.
     """
 
     def __init__(self, source: sources.Source, steps: Steps, length: int | None) -> None:
         super().__init__()
-        self._source, self._steps, self.epoch = source, steps, 0
+        self.source, self.steps, self.epoch = source, steps, 0
         self._length = source.length() if length is None else length
         #: Whether an epoch is one pass over the source.
         self._restarts = length is None and self._length is not None
@@ -100,15 +101,15 @@ class AugmentedDataset(keras.utils.PyDataset):
         while True:
             epoch, index = self.epoch, -1
             self.epoch += 1
-            order = random.child_seed(self._steps.seed, ("order", epoch))
-            for index, data in enumerate(self._source.read(epoch, order)):
+            order = random.child_seed(self.steps.seed, ("order", epoch))
+            for index, data in enumerate(self.source.read(epoch, order)):
                 yield data, (epoch, index), next(steps)
             if index < 0:
                 raise ValueError("`source` must hold at least one batch. Received: none.")
 
     def _augment(self, item: _Item) -> Any:
         data, label, step = item
-        return keras.utils.pack_x_y_sample_weight(*self._steps(sources.as_batch(data), label, step))
+        return keras.utils.pack_x_y_sample_weight(*self.steps(sources.as_batch(data), label, step))
 
     def _take(self) -> _Item:
         self._cursor = self._cursor or self._stream()

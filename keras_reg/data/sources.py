@@ -4,7 +4,7 @@ import collections
 import itertools
 import numbers
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -39,13 +39,20 @@ def as_batch(data: Any) -> Batch:
         return masks.each(lambda _, v: v if keras.ops.is_tensor(v) else np.asarray(v), part)
 
     batch = Batch(*map(convert, batch))
+    if isinstance(data, Mapping) and data.keys() == {"images", batches.MASKS}:
+        batch = batch._replace(y=batch.y[batches.MASKS])  # As a model with one output takes it.
     batches.check_rows(batch)
     return batch
 
 
+def is_arrays(source: Any) -> bool:
+    """Whether a source is arrays of samples, and not something that yields batches."""
+    return isinstance(source, tuple | list | dict) or hasattr(source, "shape")
+
+
 def find(source: Any, batch_size: int | None, shuffle: bool | None) -> Source:
     """Wraps arrays, a PyDataset, a tf.data.Dataset, or any other iterable of batches."""
-    if isinstance(source, tuple | list | dict) or hasattr(source, "shape"):
+    if is_arrays(source):
         return _arrays(as_batch(source), 32 if batch_size is None else batch_size, shuffle)
     if not isinstance(source, Iterable) or isinstance(source, Iterator | str):
         expected = "arrays, a tf.data.Dataset, a PyDataset, a torch DataLoader or a Grain dataset"

@@ -37,14 +37,10 @@ class Steps:
 
     def __init__(self, steps: Any, seed: int | None, ignore_class: int | None) -> None:
         self.steps = _parse(steps)
-        if not self.steps:
-            raise checks.invalid("steps", "one or more layers", steps)
         self.ignore_class = (
             None if ignore_class is None else checks.integer("ignore_class", ignore_class)
         )
-        if seed is None:
-            seed = int(base.export_state(keras.random.SeedGenerator().state)[0])
-        self.seed = checks.integer("seed", seed)
+        self.seed = base.default_seed() if seed is None else checks.integer("seed", seed)
         # A list for each step, so that a layer that is listed twice draws twice.
         self._seeds = []
         for index, (_, layer) in enumerate(self.steps):
@@ -63,7 +59,9 @@ class Steps:
             ]
             with keras.StatelessScope(fresh), schedules.at(step):
                 if isinstance(layer, MixingLayer):
-                    batch = layer.apply(batch)
+                    x, undo = chain.as_images(self.steps, batch.x)
+                    batch = layer.apply(batch._replace(x=x), ignore=self.ignore_class)
+                    batch = batch._replace(x=undo(batch.x))
                 else:
                     batch = chain.apply([(key, layer)], batch, lambda _: self.ignore_class)
         return batch

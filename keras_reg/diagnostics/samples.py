@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_reg import checks, inspection
+from keras_reg import checks, drawing, inspection
 from keras_reg.data import sources
+from keras_reg.data.held_out import Array, to_numpy
 from keras_reg.data.steps import Steps
 from keras_reg.layers.batches import Batch
 from keras_reg.layers.mixing import MixingLayer
@@ -16,7 +17,6 @@ from keras_reg.layers.mixing import MixingLayer
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Array = np.ndarray[Any, Any]
 _COLUMNS, _MOST_SAMPLES = 6, 256
 # Ids are drawn in a mask only if they are below this, which leaves out the usual ignored class.
 _MOST_MASK_CLASSES = 255
@@ -51,11 +51,13 @@ def preview(
     given = sources.as_batch((x, y))
     repeats = np.random.default_rng(0).integers(0, len(given.x), count)
     order = np.concatenate([np.arange(len(given.x))[:count], repeats])[:count]
-    images = _to_numpy(given.x[:count])[order]
-    targets = None if y is None else _to_numpy(given.y[:count])[order]
+    images = to_numpy(given.x[:count])[order]
+    targets = None if y is None else to_numpy(given.y[:count])[order]
+    if targets is not None and targets.dtype.kind not in "biuf":
+        raise checks.invalid("y", "numbers; name the classes in `class_names`", targets.dtype)
     formats = {getattr(p, "data_format", None) for _, s in chain.steps for p in inspection.walk(s)}
     first = "channels_first" in (formats - {None} or {keras.config.image_data_format()})
-    if images.ndim == 3:
+    if images.ndim == 3 and images.shape[-1] != 3:
         images = np.expand_dims(images, 1 if first else -1)
     if images.ndim != 4:
         raise ValueError(f"`x` must be a batch of images. Received: shape {np.shape(x)}.")
@@ -69,7 +71,7 @@ def preview(
             chain.ignore_class = chain.ignore_class if classes is None else 0
 
     result = chain(Batch(images, targets))
-    out, mixed = _to_numpy(result.x), None if y is None else _to_numpy(result.y)
+    out, mixed = to_numpy(result.x), None if y is None else to_numpy(result.y)
     out = np.moveaxis(out, 1, -1) if first else out
     low, high = (0, 255) if images.dtype == np.uint8 else (images.min(), images.max())
     if out.dtype != np.uint8 and (out.max() - out.min()) * 16 < high - low:
@@ -93,10 +95,6 @@ def preview(
     return figure
 
 
-def _to_numpy(x: Any) -> Array:
-    return np.asarray(keras.ops.convert_to_numpy(x) if keras.ops.is_tensor(x) else x)
-
-
 def _is_mask(targets: Array) -> bool:
     return sum(n > 1 for n in targets.shape[1:]) > 1
 
@@ -118,10 +116,8 @@ def _label(row: Array, classes: Array | None, names: Sequence[str] | None) -> st
     lines = []
     for column in np.argsort(-row, kind="stable")[:2]:
         id_ = int(column if classes is None else classes[column])
-        if names is not None and not 0 <= id_ < len(names):
-            raise checks.invalid("class_names", f"long enough to name class {id_}", names)
         if row[column] >= 0.005:
-            lines.append(f"{id_ if names is None else names[id_]}: {row[column]:.2f}")
+            lines.append(f"{drawing.class_name(names, id_)}: {row[column]:.2f}")
     return "\n".join(lines)
 
 

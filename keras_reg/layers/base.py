@@ -34,6 +34,11 @@ def import_state(state: keras.Variable, value: Any) -> None:
     state.assign(np.asarray(value).astype(state.dtype))
 
 
+def default_seed() -> int:
+    """The seed that Keras would give an unseeded layer, which `set_random_seed` governs."""
+    return int(export_state(keras.random.SeedGenerator().state)[0])
+
+
 def load_state(state: keras.Variable, store: Any, name: str) -> None:
     """Loads a state, unless the checkpoint is of a stock layer, which saves none."""
     if name in store.keys():  # noqa: SIM118 (the store is not a dict)

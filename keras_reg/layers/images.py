@@ -75,6 +75,7 @@ class ImageLayer(RandomLayer):
     def __init__(self, data_format: str | None, seed: int | None, **kwargs: Any) -> None:
         super().__init__(seed, **{**kwargs, "autocast": False})
         self.data_format = checks.data_format(data_format)
+        self._format_is_default = data_format is None
         self.built = True
 
     def set_masks(self, dense_targets: bool | None, mask_fill_value: float | None = None) -> None:
@@ -151,6 +152,16 @@ class ImageLayer(RandomLayer):
                 "`images` must hold at least one and at most 2^30 values. "
                 f"Received: shape {tuple(images.shape)}."
             )
+        if (
+            self._format_is_default
+            and axes == "bhwc"
+            and size["h"] in (1, 3)
+            and min(size["w"] or 0, size["c"] or 0) >= 8
+        ):
+            raise ValueError(
+                f"{type(self).__name__} reads channels last, but these images seem to have them "
+                f"first. Pass `data_format`. Received: shape {tuple(images.shape)}."
+            )
         self.check(size["h"], size["w"], size["c"], dtype_of(images))
         return axes
 
@@ -173,7 +184,8 @@ class ImageLayer(RandomLayer):
             start = masks.find(name, path, target, batch.x, first, self.dense_targets)
             if start is None:
                 return target
-            fill = 0.0 if is_weight or not self.fills else self._mask_fill(path, ignored)
+            rows = len(target.shape) == 4 and target.shape[3 if start == 1 else 1] != 1
+            fill = 0.0 if is_weight or not self.fills else self._mask_fill(path, ignored, rows)
             return masks.move(target, start, move, fill)
 
         y = masks.each(functools.partial(follow, False), batch.y)
@@ -181,10 +193,12 @@ class ImageLayer(RandomLayer):
         weight = masks.each(lambda _, w: follow(True, (), w), batch.weight)
         return Batch(images, y, weight)
 
-    def _mask_fill(self, path: masks.Path, ignored: Ignored | None) -> float:
+    def _mask_fill(self, path: masks.Path, ignored: Ignored | None, rows: bool) -> float:
         fill = self.mask_fill_value
         if fill is None and ignored is not None:
             fill = ignored(path)
+            # In a one-hot mask, a row of zeros stands for no class.
+            fill = 0 if rows and fill is not None else fill
         if fill is None:
             raise ValueError(
                 f"{type(self).__name__} brings in pixels from outside the image, where a mask "

@@ -47,12 +47,15 @@ def _mix_inputs(
 
 
 @backend.compiled
-def _one_hot(y: Tensor, *, classes: int, axis: int, squeeze: bool) -> Tensor:
-    ids, valid = class_ids(ops.squeeze(y, axis) if squeeze else y, classes)
+def _one_hot(y: Tensor, *, classes: int, axis: int, squeeze: bool, ignore: int | None) -> Tensor:
+    y = ops.squeeze(y, axis) if squeeze else y
+    ids, valid = class_ids(y, classes)
+    rows = ops.one_hot(ids, classes, axis, "float32")
     # Compiled code cannot raise, and a row of zeros would hide the bad label.
-    return ops.where(
-        ops.expand_dims(valid, axis), ops.one_hot(ids, classes, axis, "float32"), np.nan
-    )
+    rows = ops.where(ops.expand_dims(valid, axis), rows, np.nan)
+    if ignore is None:
+        return rows
+    return ops.where(ops.expand_dims(ops.cast(y, "float32") == ignore, axis), 0.0, rows)
 
 
 @backend.compiled
@@ -147,8 +150,8 @@ class MixingLayer(RandomLayer):
         batch, spell = batches.read(type(self).__name__, x, y, sample_weight)
         return spell(self.apply(batch, training))
 
-    def apply(self, batch: Batch, training: bool = True) -> Batch:
-        """Encodes the targets and, in training, mixes the batch."""
+    def apply(self, batch: Batch, training: bool = True, ignore: int | None = None) -> Batch:
+        """Encodes the targets, the id `ignore` as zeros, and in training mixes the batch."""
         x, y, weight = batch
         inputs, targets, weights = map(keras.tree.flatten, batch)
         if any(v is None for v in targets):
@@ -168,7 +171,9 @@ class MixingLayer(RandomLayer):
             x, mix, grid = self.mix_inputs(x, blendable)
         else:
             grid = self._grid(x, [v for v, wanted in zip(inputs, blendable, strict=True) if wanted])
-        encoded = [self._encode(v, n, grid) for v, n in zip(targets, self._classes(y), strict=True)]
+        encoded = [
+            self._encode(v, n, grid, ignore) for v, n in zip(targets, self._classes(y), strict=True)
+        ]
         if not training:
             return Batch(x, keras.tree.pack_sequence_as(y, [v for v, _ in encoded]), weight)
 
@@ -198,7 +203,9 @@ class MixingLayer(RandomLayer):
             )
         return [classes.get(path) for path in paths]
 
-    def _encode(self, y: Tensor, classes: int | None, grid: Grid) -> tuple[Tensor, int | None]:
+    def _encode(
+        self, y: Tensor, classes: int | None, grid: Grid, ignore: int | None
+    ) -> tuple[Tensor, int | None]:
         """Turns class ids into one-hot rows, and says where the result lies on the grid."""
         shape = tuple(y.shape)
         are_ids = (
@@ -218,7 +225,9 @@ class MixingLayer(RandomLayer):
         bare = len(shape) == 1 or (spatial is not None and len(shape) == len(grid.sizes) + 1)
         axis = 1 if spatial is not None and (grid.start if bare else spatial) == 2 else -1
         if bare or shape[axis] != classes:
-            y = _one_hot(y, classes=classes, axis=axis, squeeze=not bare and shape[axis] == 1)
+            y = _one_hot(
+                y, classes=classes, axis=axis, squeeze=not bare and shape[axis] == 1, ignore=ignore
+            )
         return y, None if start is None else 2 if axis == 1 else 1
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_reg import inspection
 from keras_reg.layers import base
@@ -62,3 +63,48 @@ class RandomStates(keras.Layer):
     def load_own_variables(self, store: Any) -> None:
         for name, state in self._states().items():
             base.load_state(state, store, name)
+
+
+class StepSeeds:
+    """A seed for each step. It acts as a variable, but on the host, so that no step waits for it."""
+
+    shape, dtype = (2,), "int64"
+
+    def __init__(self, seed: int) -> None:
+        self.assign((seed, 0))
+
+    def __call__(self) -> int:
+        self._count += 1
+        return random.child_seed(self._seed, self._count)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """The state."""
+        return np.array([self._seed, self._count], self.dtype)
+
+    def assign(self, value: Any) -> None:
+        """Undoes `numpy`."""
+        self._seed, self._count = map(int, value)
+
+
+class ModelStates(RandomStates):
+    """Also saves the states of Keras's layers in `model`, and a seed for each training step."""
+
+    def __init__(
+        self,
+        stock: Sequence[keras.Layer],
+        added: Sequence[keras.Layer],
+        model: keras.Model,
+        seed: int | None,
+    ) -> None:
+        super().__init__(stock, added)
+        self._untracked.model = model
+        seed = base.default_seed() if seed is None else seed
+        self.steps = StepSeeds(random.child_seed(seed, "steps"))
+
+    def _states(self) -> dict[str, keras.Variable]:
+        model = self._untracked.model
+        layers = (part for part in inspection.walk(model) if isinstance(part, base.RandomLayer))
+        ours = {id(layer.seed_generator.state) for layer in layers}
+        inner = (state for state in of(model) if id(state) not in ours)
+        named = {f"model_{i}": state for i, state in enumerate(inner)}
+        return {**super()._states(), **named, "steps": self.steps}

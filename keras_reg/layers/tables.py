@@ -139,8 +139,8 @@ def check_policy(value: Any) -> Any:
         [
             (
                 checks.choice("policy", name, OPERATIONS),
-                checks.number("policy", chance, "[0, 1]"),
-                checks.number("policy", 0 if magnitude is None else magnitude, "[0, 1]"),
+                checks.number("chance", chance, "[0, 1]"),
+                checks.number("magnitude", 0 if magnitude is None else magnitude, "[0, 1]"),
             )
             for name, chance, magnitude in sub
         ]

@@ -1,5 +1,6 @@
 """Keras's SGD and AdamW, with our decay before their update and our proximal step after it."""
 
+import collections
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -58,6 +59,7 @@ class Regularizing(keras.Optimizer):
             variables=[],
             weights={},
             decay={},
+            strengths={},
         )
 
     def pace(self) -> tuple[float, float]:
@@ -107,7 +109,7 @@ class Regularizing(keras.Optimizer):
         )
         weights = {id(v): SparseWeight(v, own.added.get(id(v), ())) for v in var_list}
         penalized = [weight.variable for weight in weights.values() if weight.needs_dual()]
-        own.variables, own.weights = list(var_list), weights
+        own.variables, own.weights, own.strengths = list(var_list), weights, strengths
         # Keras decays the weights at the default strength, and `apply` those at any other.
         own.decay = {key: s for key, s in strengths.items() if s not in (0, default)}
         others = [v for v in var_list if not default or strengths[id(v)] != default]
@@ -121,6 +123,10 @@ class Regularizing(keras.Optimizer):
         if penalized:
             self._memory = self.add_variable((), dtype="float32", name="proximal_memory")
         self._choose_weights()
+
+    def decayed(self) -> dict[float, int]:
+        """Each strength of decay, with the number of weights that it acts on once built."""
+        return dict(collections.Counter(filter(None, self._own.strengths.values())))
 
     def _choose_weights(self) -> None:
         self._own.active = [

@@ -34,17 +34,17 @@ def with_channels(model: keras.Model, x: Any) -> Any:
     return keras.tree.pack_sequence_as(x, leaves)
 
 
-def to_declared_size(model: keras.Model, steps: Sequence[chain.Step], x: Any) -> Any:
+def to_declared_size(regularized: keras.Model, steps: Sequence[chain.Step], batch: Batch) -> Batch:
     """Crops and resizes as `steps` do at inference, if the model cannot take images whole."""
     for key, layer in steps:
         if isinstance(layer, ImageLayer) and layer.output_size():
-            x = with_channels(model, x)
+            x = with_channels(regularized.model, batch.x)
             index, leaves = chain.locate(key, x), keras.tree.flatten(x)
-            spec = inspection.declared_inputs(model, x)[index]
+            spec = inspection.declared_inputs(regularized.model, x)[index]
             if spec is not None and not same_shape(spec.shape[1:], leaves[index].shape[1:]):
-                leaves[index] = layer(leaves[index], training=False)
-                x = keras.tree.pack_sequence_as(x, leaves)
-    return x
+                ignored = functools.partial(_ignored_class, regularized)
+                batch = chain.apply([(key, layer)], batch._replace(x=x), ignored, training=False)
+    return batch
 
 
 def continuous(model: keras.Model, x: Any) -> list[bool]:
@@ -62,14 +62,18 @@ def continuous(model: keras.Model, x: Any) -> list[bool]:
     return list(map(holds_quantities, keras.tree.flatten(x), inspection.declared_inputs(model, x)))
 
 
-def ignored_class(model: keras.Model, path: masks.Path) -> int | None:
-    """The `ignore_class` of the compiled loss for the target at `path`."""
-    losses = dict(keras.tree.flatten_with_path(model.loss))
+def loss_config(model: keras.Model, path: masks.Path) -> dict[str, Any]:
+    """The arguments of the compiled loss for the target at `path`, if that is a `keras.Loss`."""
+    losses = dict(keras.tree.flatten_with_path(getattr(model, "loss", None)))
     # Targets and losses may each go by position or by name.
     twins = [((i,), (name,)) for i, name in enumerate(getattr(model, "output_names", None) or ())]
     paths = next((pair for pair in twins if (path or (0,)) in pair), (path,))
     loss = next((losses[p] for p in (*paths, ()) if p in losses), None)
-    return loss.get_config().get("ignore_class") if isinstance(loss, keras.Loss) else None
+    return loss.get_config() if isinstance(loss, keras.Loss) else {}
+
+
+def _ignored_class(model: keras.Model, path: masks.Path) -> int | None:
+    return loss_config(model, path).get("ignore_class")
 
 
 def prepare(regularized: keras.Model, steps: Sequence[chain.Step], data: Any) -> Any:
@@ -80,7 +84,7 @@ def prepare(regularized: keras.Model, steps: Sequence[chain.Step], data: Any) ->
     x, y, weight = keras.tree.map_structure(
         lambda v: v if v is None else ops.convert_to_tensor(v), (x, y, weight)
     )
-    ignored = functools.partial(ignored_class, regularized)
+    ignored = functools.partial(_ignored_class, regularized)
     x, y, weight = chain.apply(steps, Batch(with_channels(model, x), y, weight), ignored)
     if layer is None and noise is None:
         return x, y, weight
@@ -92,7 +96,10 @@ def prepare(regularized: keras.Model, steps: Sequence[chain.Step], data: Any) ->
         like = next(target for target in targets if target is not None)
         mix = layer.draw(like, len(regularized.mixing_points))
     elif layer is not None:
-        x, mix, grid = layer.mix_inputs(x, continuous(model, x))
+        blendable = continuous(model, x)
+        x, undo = chain.as_images(steps, x)
+        x, mix, grid = layer.mix_inputs(x, blendable)
+        x = undo(x)
 
     def mark(target: Tensor, noisy: Noise | None) -> MixedTarget | None:
         if target is None:

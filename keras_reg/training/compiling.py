@@ -2,26 +2,20 @@
 
 import contextlib
 import warnings
-from collections import defaultdict
 from typing import Any
 
 import keras
 
 from keras_reg.constraints import TopK
-from keras_reg.optimizers.stock import Regularizing, unwrapped
+from keras_reg.optimizers import state
+from keras_reg.optimizers.stock import Regularizing
 from keras_reg.training.penalties import Penalties
-
-
-def _parts(optimizer: Any) -> list[keras.Optimizer]:
-    """The optimizers that do the updates, inside any that scale the loss or share out the work."""
-    inner = unwrapped(optimizer)
-    return [part for part in getattr(inner, "optimizers", [inner]) if part is not None]
 
 
 def attach(optimizer: Any, model: keras.Model, penalties: Penalties) -> None:
     """Hands our optimizers the model and its added penalties."""
     added = {id(weight): each for weight, each in penalties.on_weights}
-    for part in _parts(optimizer):
+    for part in state.parts(optimizer):
         if isinstance(part, Regularizing):
             part.attach(model, added)
         elif part.use_ema:
@@ -38,12 +32,10 @@ def take_over(regularized: keras.Model, model: keras.Model) -> None:
     """Compiles `regularized` as `model` is compiled, or leaves that to the user."""
     optimizer = model.optimizer
     if optimizer is not None and (regularized.gates or regularized.penalties.on_weights):
-        ours = [isinstance(part, Regularizing) for part in _parts(optimizer)]
+        ours = [isinstance(part, Regularizing) for part in state.parts(optimizer)]
         if any(ours):
             # Ours may need more state for the penalties, which must not change `model`'s.
-            with warnings.catch_warnings(action="ignore"):
-                config = keras.optimizers.serialize(optimizer)
-            optimizer = keras.optimizers.deserialize(config, _custom_classes(optimizer))
+            optimizer = state.fresh(optimizer)
         elif regularized.gates and optimizer.built:
             return  # It has no state for the gates, and a copy would lose its exclusions.
     # Keras shows `metrics` only in serialized form, from which unregistered functions
@@ -59,22 +51,4 @@ def take_over(regularized: keras.Model, model: keras.Model) -> None:
     regularized.compile(**config)
     if optimizer is not model.optimizer and model.optimizer.built:
         optimizer.build(regularized.trainable_variables)
-        _copy_state(model.optimizer, optimizer)
-
-
-def _custom_classes(optimizer: keras.Optimizer) -> dict[str, type]:
-    """The classes of an optimizer's parts and schedules, which need not be registered."""
-    values = [v for part in _parts(optimizer) for v in (part, *vars(part).values())]
-    kinds = (keras.Optimizer, keras.optimizers.schedules.LearningRateSchedule)
-    return {type(value).__name__: type(value) for value in values if isinstance(value, kinds)}
-
-
-def _copy_state(source: keras.Optimizer, target: keras.Optimizer) -> None:
-    """Copies each variable that both have, so that training goes on where it was."""
-    values = defaultdict(list)
-    for variable in reversed(source.variables):
-        values[variable.name, tuple(variable.shape)].append(variable)
-    for variable in target.variables:
-        if same := values[variable.name, tuple(variable.shape)]:
-            # Through NumPy, since a step on JAX deletes the buffers that it is given.
-            variable.assign(same.pop().numpy())
+        state.copy(model.optimizer, optimizer)

@@ -8,6 +8,7 @@ import keras
 
 from keras_reg import backend, checks, schedules
 from keras_reg.layers import base, chain, states
+from keras_reg.layers.batches import Batch
 from keras_reg.layers.manifold import ManifoldMixUp
 from keras_reg.layers.mixing import MixingLayer
 from keras_reg.maths.tensors import dtype_of
@@ -147,7 +148,7 @@ class RegularizedModel(PenalizedModel):
         self.label_noise = noise
         self.network = network
         stock = [layer for _, layer in steps if not isinstance(layer, base.RandomLayer)]
-        self.random_states = states.RandomStates(stock, network.random_layers)
+        self.random_states = states.ModelStates(stock, network.random_layers, model, seed)
         self.seed = seed
         # A namespace, since Keras would track metrics in a list, and log them twice.
         self._untracked = types.SimpleNamespace(keys=[key for key, _ in steps], compiled_with={})
@@ -207,10 +208,33 @@ class RegularizedModel(PenalizedModel):
                 x = batch.with_channels(self.model, inputs)
                 leaf = keras.tree.flatten(x)[chain.locate(key, x)]
                 layer(keras.KerasTensor((None, *leaf.shape[1:]), dtype_of(leaf)))
-        inputs = batch.to_declared_size(self.model, self._steps, inputs)
+        inputs = batch.to_declared_size(self, self._steps, Batch(inputs)).x
         # Keras calls activity regularizers at inference too, where nothing reads their values.
         with schedules.at(None if training else 0):
             return self.network(inputs, bool(training))
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        """The loss, on masks that are cut as `call` cut their images."""
+        if x is not None:
+            x, y, sample_weight = batch.to_declared_size(
+                self, self._steps, Batch(x, y, sample_weight)
+            )
+        return super().compute_loss(x, y, y_pred, sample_weight, training)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        """The metrics, on the same masks."""
+        if x is not None:
+            x, y, sample_weight = batch.to_declared_size(
+                self, self._steps, Batch(x, y, sample_weight)
+            )
+        return super().compute_metrics(x, y, y_pred, sample_weight)
 
     def symbolic_call(self, *args: Any, **kwargs: Any) -> Any:
         raise ValueError(
@@ -223,7 +247,8 @@ class RegularizedModel(PenalizedModel):
         compiling.attach(self.optimizer, self.model, self.penalties)
         if force or self.train_function is None:
             super().make_train_function(force)
-            self.train_function: Any = backend.recoverable(self, self.train_function)
+            step = backend.seeded(self.train_function, self.random_states.steps)
+            self.train_function: Any = backend.recoverable(self, step)
 
     def train_step(self, *args: Any) -> Any:
         prepare = functools.partial(batch.prepare, self, self._steps)

@@ -13,7 +13,7 @@ from keras_reg.surgery.graph import Graph
 from keras_reg.training.penalties import Penalties
 
 
-class _Overrides:
+class Overrides:
     """A context in which some layers have other attributes.
 
     This reaches a layer wherever it is called, in the code of a subclass too.
@@ -53,7 +53,7 @@ class Network:
         #: The layers that were added for training, whose random state the wrapper keeps.
         self.random_layers: list[keras.Layer] = []
         self.blocks, self.mixing_points = depth.Blocks([]), list[str]()
-        self._graph, self._overrides = None, _Overrides()
+        self._graph, self._overrides = None, Overrides()
         if stochastic_depth is not None or dropout is not None or manifold:
             self._graph = self._trace(
                 "`dropout`" if dropout is not None else "ManifoldMixUp" if manifold else None
@@ -95,13 +95,8 @@ class Network:
         ahead = [(head, cuts.own_dropout(head, readers)) for head in heads]
         cuts.insert(graph, points, MixPoint)
         for head, own in ahead:
-            dtype = head.inputs[0].dtype
-            if isinstance(self.dropout, float):
-                # Without a seed, on PyTorch it would draw from a global state that is not saved.
-                seed = int(keras.random.SeedGenerator().state.numpy()[0])
-                layer = keras.layers.Dropout(self.dropout, seed=seed, dtype=dtype)
-            else:  # Keras's layer takes no schedule.
-                layer = DropBlock(self.dropout, 1, dtype=dtype)
+            # Keras's Dropout takes no schedule, and draws differently on each backend.
+            layer = DropBlock(self.dropout, 1, dtype=head.inputs[0].dtype)
             if self.dropout != 0:
                 self.random_layers.append(layer)
             if own is None:
