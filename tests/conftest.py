@@ -16,7 +16,7 @@ import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also train the large networks")
+    parser.addoption("--slow", action="store_true", help="also run the long tests")
 
 
 def pytest_runtest_setup(item):

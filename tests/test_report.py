@@ -67,7 +67,9 @@ def test_the_verdict_on_real_runs(verdict, count, strength, advice, tmp_path, ca
         (0.06, 0.10, 10_000, 0, "balanced"),
         (0.06, 0.10, 10_000, 0.3, "overfitting"),
         (0.2, 0.4, 1000, 0, "overfitting"),
-        (0.2, 0.21, 1000, 0, "underfitting"),
+        (0.06, 0.068, 1000, 0, "balanced"),
+        (0.06, 0.068, 10_000, 0, "underfitting"),
+        (0.2, 0.21, 200, 0, "underfitting"),
         (0.7, 0.85, 1000, 0, "underfitting"),
     ],
 )

@@ -31,7 +31,7 @@ def _spell(value: Any) -> str:
     if isinstance(value, Mapping) and "class_name" in value:
         return str(value["class_name"])
     if isinstance(value, list | tuple):
-        return f"({', '.join(map(_spell, value))})"
+        return _spell(value[0]) if len(value) == 1 else f"({', '.join(map(_spell, value))})"
     if hasattr(value, "get_config"):
         try:
             config = value.get_config()

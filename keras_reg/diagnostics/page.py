@@ -17,6 +17,7 @@ p, ul { margin: .3rem 0 } code { font-size: .9em; background: #0000000d; padding
 .plots { display: grid; gap: 0 2.5rem;
   grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 .note { color: #566072; font-size: .9rem } svg { width: 100%; height: auto }
+td:first-child { white-space: nowrap }
 .table { overflow-x: auto } table { border-collapse: collapse; font-size: .95rem }
 th, td { text-align: left; vertical-align: top; padding: .3rem 1.5rem .3rem 0;
   border-bottom: 1px solid #dde1e8 }

@@ -19,14 +19,17 @@ _LOSS_RISE, _MOST_ECE = 0.1, 0.03
 def decide(train: Errors, validation: Errors, rise: float) -> tuple[str, str]:
     """The verdict and its reason. `rise` is the share by which validation loss is over its best."""
     gap, scale = validation.mean - train.mean, max(validation.baseline, train.baseline)
-    real = gap > max(2 * (train.variance + validation.variance) ** 0.5, 0.02 * scale)
+    margin = 2 * (train.variance + validation.variance) ** 0.5
+    real = gap > max(margin, 0.02 * scale)
     if real and rise > _LOSS_RISE:
         return "overfitting", f"validation loss has risen {rise:.0%} from its lowest"
     if train.mean > 0.5 * scale:
         return "underfitting", "it makes over half the errors of a constant, on its training data"
     if real and (gap > 0.75 * validation.mean or gap > 0.1 * scale):
         return "overfitting", "it does far better on its training data than on held-out data"
-    if train.mean > 0.05 * scale and (not real or gap < 0.25 * validation.mean):
+    # The lower the training error, the surer it must be that the gap is small.
+    doubt = -margin if train.mean > 0.15 * scale else margin
+    if train.mean > 0.05 * scale and gap + doubt < 0.25 * validation.mean:
         return "underfitting", "it errs nearly as much on its training data as on held-out data"
     return "balanced", "neither the training error nor the gap stands out"
 
