@@ -7,6 +7,7 @@ from helpers import JIT, Spy, array, assert_chance, assert_close, gradients, ste
 from keras import layers, ops
 
 import keras_reg as kr
+from keras_reg import backend
 
 L = kr.layers
 
@@ -56,8 +57,17 @@ def test_there_is_one_gate_a_sample_whatever_the_rank(name, rank):
 @each_sample
 @pytest.mark.parametrize("batch", [1, 4, 64])
 def test_each_sample_is_dropped_at_the_rate_at_every_batch_size(name, batch):
-    draw, ones = gates_of(name, 0.05), tensor(np.ones((batch, 1), "float32"))
-    dropped = np.stack([draw(ones)[:, 0] == 0 for _ in range(max(10_000 // batch, 500))])
+    layer, ones = L.DropPath(0.05, seed=0), tensor(np.ones((batch, 1), "float32"))
+    if name == "StochasticBlock":
+        layer = L.StochasticBlock(layers.Identity(), 0.05, seed=0)
+    lowest = array(layer(ones, training=False)).item(0) - 1  # What is left of a dropped one.
+    # Compiled, since eager calls would take most of a minute.
+    step = backend.compiled(lambda state: layer.stateless_call([], state, ones, training=True))
+    state, dropped = [tensor(v) for v in layer.non_trainable_variables], []
+    for _ in range(max(10_000 // batch, 500)):
+        out, state = step(state)
+        dropped.append(array(out)[:, 0] == lowest)
+    dropped = np.stack(dropped)
     assert_chance(dropped, 0.05)
     assert np.abs(dropped.mean(0) - 0.05).max() < 4.5 * np.sqrt(0.05 * 0.95 / len(dropped))
 

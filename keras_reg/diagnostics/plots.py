@@ -91,7 +91,8 @@ def _plot_zeros(zeros: Mapping[str, Sequence[int]], colour: str, ax: "Axes | Non
     shares = [100 * count / max(size, 1) for count, size in zeros.values()]
     bars = ax.barh(np.arange(len(shares)) + 1, shares, color=colour)
     if len(shares) <= _MOST_NAMED:
-        names = [name if len(name) <= 36 else f"…{name[-35:]}" for name in zeros]
+        tails = ("/".join(path.split("/")[-2:]) for path in zeros)
+        names = [name if len(name) <= 36 else f"…{name[-35:]}" for name in tails]
         ax.set_yticks(np.arange(len(shares)) + 1, names, fontsize="x-small", parse_math=False)
         ax.bar_label(bars, fmt="%.0f", padding=2, fontsize="x-small")
     else:
@@ -140,7 +141,7 @@ def plot_clusters(
         ax.scatter(
             points[labels == id_, 0],
             points[labels == id_, 1],
-            s=9,
+            s=14,
             alpha=0.8,
             linewidths=0,
             label=label,

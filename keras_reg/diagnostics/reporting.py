@@ -144,10 +144,10 @@ def _pictures(
 ) -> Iterator[str]:
     results = Curves.of(history).results
     for name in [name for name in results if name == "loss" or f"val_{name}" in results]:
-        note = "Training values are of the batches as they were trained on, regularizers included."
+        note = "Training values include the effect of every regularizer."
         picture = page.picture(plots.plot_learning_curves, history, name)
         yield page.section(f"Learning curve: {name}", note, picture)
-    note = "The final weights on clean data. The lines span two standard errors each way."
+    note = "The final weights on clean data, ± two standard errors."
     yield page.section(
         "Generalization gap", note, page.picture(plots.plot_gap, model, seen, unseen)
     )
