@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import types
 import weakref
 
 import keras
@@ -291,3 +292,16 @@ def test_a_layer_called_in_forked_workers_never_repeats_its_draws():
     crop = L.RandomCrop(padding=2, seed=0)
     data = DataLoader([X] * 4, None, num_workers=2, collate_fn=crop)
     assert len({array(x).tobytes() for _ in range(2) for x in data}) == 8
+
+
+def test_each_process_of_a_distribution_gets_its_share_of_the_batches(monkeypatch):
+    expected = array(list(make()))
+    for shard in (0, 1):
+        data = make()
+        spread = types.SimpleNamespace(
+            auto_shard_dataset=True, num_data_shards=2, data_shard_id=shard
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(keras.distribution, "distribution", lambda spread=spread: spread)
+            data.on_epoch_begin()
+            np.testing.assert_equal(array([data[i] for i in (5, 0, 3)]), expected[shard::2])

@@ -1,5 +1,14 @@
 """Everything that names a backend."""
 
+from keras_reg.backend.devices import (
+    agreed,
+    by_shard,
+    process,
+    replica,
+    replicas,
+    shards,
+    unsharded,
+)
 from keras_reg.backend.execution import (
     calls_dominate,
     compiled,
@@ -29,7 +38,6 @@ from keras_reg.backend.training import (
     outside_traces,
     pullbacks,
     recoverable,
-    replicas,
     run_step,
     seeded,
     shrink,
@@ -41,7 +49,9 @@ __all__ = [
     "FUSES",
     "STOCK_WARPS_COMPILE",
     "Tensor",
+    "agreed",
     "bilinear",
+    "by_shard",
     "calls_dominate",
     "compiled",
     "dense",
@@ -54,14 +64,18 @@ __all__ = [
     "optimizer_value",
     "outside_traces",
     "paste_boxes",
+    "process",
     "pullbacks",
     "recoverable",
+    "replica",
     "replicas",
     "resize_boxes",
     "run_step",
     "seeded",
     "shapes_are_free",
+    "shards",
     "shrink",
     "stored",
+    "unsharded",
     "with_operators",
 ]

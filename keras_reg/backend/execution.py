@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+from keras_reg.backend import devices
 from keras_reg.backend.primitives import NAME, Tensor, ops
 
 if NAME == "jax":
@@ -31,14 +32,14 @@ def compiled(function: Function) -> Function:
     jit = jax.jit if NAME == "jax" else functools.partial(tf.function, **_XLA)
 
     @functools.lru_cache(maxsize=256)
-    def specialize(**constants: Any) -> Any:
+    def specialize(mesh: Any, /, **constants: Any) -> Any:
         # Not a `partial`, whose keywords TensorFlow would inspect again on every call.
         return jit(lambda *tensors, **varying: function(*tensors, **varying, **constants))
 
     @functools.wraps(function)
     def run(*tensors: Any, **keywords: Any) -> Any:
         varying = {k: keywords.pop(k) for k, v in list(keywords.items()) if ops.is_tensor(v)}
-        return specialize(**keywords)(*tensors, **varying)
+        return specialize(devices.mesh(), **keywords)(*tensors, **varying)
 
     return cast(Function, run)
 

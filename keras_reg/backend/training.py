@@ -41,11 +41,6 @@ def shrink(variables: Sequence[keras.Variable], share: Tensor) -> None:
             variable.assign(variable - variable * ops.cast(share, variable.dtype))
 
 
-def replicas() -> int:
-    """The number by which each replica divides its loss, so that their gradients add up."""
-    return int(tf.distribute.get_strategy().num_replicas_in_sync) if NAME == "tensorflow" else 1
-
-
 def outside_traces() -> Any:
     """A context in which operations give values, even while a function is being traced."""
     if NAME == "torch":

@@ -105,7 +105,7 @@ class Monitor:
             return dict(model.evaluate(x, y, size, 0, weight, return_dict=True))
 
     def read(self, model: keras.Model, logs: Mapping[str, Any]) -> tuple[float, float | None]:
-        """The result, and its twin on training data if the gap is watched."""
+        """The result, and its twin on training data for the gap, as process 0 has them."""
         if self._validation is not None:
             logs = {
                 **logs,
@@ -114,7 +114,7 @@ class Monitor:
         if self.name not in logs:
             raise ValueError(self.missing(logs))
         if not self._with_gap:
-            return float(logs[self.name]), None
+            return backend.agreed(float(logs[self.name])), None
         twin = self.name.removeprefix("val_")
         training = logs if self._train is None else self._evaluate(model, self._train)
         twin = "data_loss" if twin == "loss" and "data_loss" in training else twin
@@ -122,4 +122,4 @@ class Monitor:
             raise checks.invalid(
                 "monitor", "a result that training has too, for `max_gap`", self.name
             )
-        return float(logs[self.name]), float(training[twin])
+        return backend.agreed(float(logs[self.name])), backend.agreed(float(training[twin]))

@@ -10,6 +10,8 @@ from typing import Any
 
 import keras
 
+from keras_reg import backend
+
 _BACKUP_FILES = ("latest.weights.h5", "training_metadata.json")
 
 
@@ -82,6 +84,7 @@ class Backup:
         if self.is_local and self.callback.save_freq == "epoch":
             saving = [_AtEpochEnd(self._set_aside), self.callback, _AtEpochEnd(self._commit)]
         order.remove(self.callback)
+        saving = [] if backend.process() else saving  # The others would write the same files.
         # A new list, so that the hook which is running now goes on in the user's order.
         callbacks.callbacks = [*order[:place], *saving, *order[place:]]
 
@@ -98,7 +101,12 @@ class Backup:
             old.unlink(missing_ok=True)
 
     def recover(self) -> None:
-        """Undoes a save that was cut short."""
+        """Undoes a save that was cut short. Other processes wait for process 0 to do so."""
+        if not backend.process():
+            self._recover()
+        backend.agreed(0.0)
+
+    def _recover(self) -> None:
         if self._flag.exists():
             for file, _ in self._files:
                 file.unlink(missing_ok=True)

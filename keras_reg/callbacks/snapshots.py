@@ -12,7 +12,7 @@ import h5py
 import keras
 import numpy as np
 
-from keras_reg import files, inspection
+from keras_reg import backend, files, inspection
 from keras_reg.training.model import RegularizedModel
 
 _FORMAT, _NOTE, _DIGEST = 1, "keras_reg_early_stopping", "keras_reg_digest"
@@ -97,7 +97,9 @@ class Snapshot:
         self, model: keras.Model, run: str, path: Path | None, in_memory: bool, optimizer: bool
     ) -> None:
         self.path, self.taken = path, False
-        self._model, self._run, self._in_memory, self._optimizer = model, run, in_memory, optimizer
+        self._model, self._run, self._optimizer = model, run, optimizer
+        # Process 0 alone writes, and the others read only to resume.
+        self._in_memory = in_memory or backend.process() > 0
         self._copy: Copy | None = None
 
     def _variables(self) -> list[keras.Variable]:
@@ -118,7 +120,7 @@ class Snapshot:
 
     def take(self, content: Any = None) -> None:
         """Replaces it by the model as it is now, and notes `content` in the file."""
-        if self.path is not None:
+        if self.path is not None and not backend.process():
             with files.replacing(self.path) as partial:
                 # HDF5 can crash the process once a write has failed.
                 files.try_room(partial, self._most_bytes())

@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 import keras
 
+from keras_reg import backend
 from keras_reg.callbacks import snapshots
 from keras_reg.callbacks.progress import Evaluation, Progress
 from keras_reg.callbacks.siblings import Backup
@@ -75,12 +76,12 @@ class Storage:
 
     def save(self) -> None:
         """Writes the progress, if it has a file."""
-        if self._path:
+        if self._path and not backend.process():
             self.progress.write(self._path)
 
     def close(self) -> None:
         """Marks the run as ended."""
-        if self._path and not self._outlives_run:
+        if self._path and not (self._outlives_run or backend.process()):
             self._path.unlink(missing_ok=True)
 
 

@@ -150,5 +150,11 @@ class AugmentedDataset(keras.utils.PyDataset):
                 self._drop(again=True)
             for _ in range(index - self._taken):
                 self._take()
+        spread = keras.distribution.distribution()
+        if self._in_fit and getattr(spread, "auto_shard_dataset", False):
+            # Keras asks each process for its share of the indices.
+            count = getattr(spread, "num_data_shards", 1)
+            for _ in range((spread.data_shard_id - self._taken) % count):
+                self._take()
         batch = self._augment(self._take())
         return batch if isinstance(batch, tuple) else (batch,)

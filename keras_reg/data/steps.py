@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_reg import checks, schedules
+from keras_reg import backend, checks, schedules
 from keras_reg.backend import ops
 from keras_reg.layers import base, chain, masks, states
 from keras_reg.layers.batches import Batch
@@ -57,7 +57,7 @@ class Steps:
                 (state, np.array([random.child_seed(seed, (index, label)), 0], state.dtype))
                 for state, seed in self._seeds[index]
             ]
-            with keras.StatelessScope(fresh), schedules.at(step):
+            with keras.StatelessScope(fresh), schedules.at(step), backend.unsharded():
                 if isinstance(layer, MixingLayer):
                     x, undo = chain.as_images(self.steps, batch.x)
                     batch = layer.apply(batch._replace(x=x), ignore=self.ignore_class)

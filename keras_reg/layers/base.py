@@ -74,6 +74,7 @@ class RandomLayer(keras.Layer):
         state = self.seed_generator.state
         key = ops.cast(state.value, "int32") + ops.arange(2, dtype="int32")
         state.assign(ops.cast(key, state.dtype))
+        key = random.replica_key(key)
         return key if self._salt == _process.salt else random.child_key(key, _process.salt)
 
     def read(self, strength: schedules.Strength, high: float = math.inf) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_reg import checks, schedules
+from keras_reg import backend, checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers.base import RandomLayer, register
 from keras_reg.layers.wrapping import WrappingLayer
@@ -136,10 +136,11 @@ class _TakeRows(keras.Layer):
     """`[x, rows]` → `x[rows]`. A layer, since only a layer can read and attach a mask."""
 
     def call(self, inputs: Any) -> Tensor:
-        return ops.take_subset(*inputs)
+        return backend.by_shard(ops.take_subset, *inputs)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
-        return None if previous_mask[0] is None else ops.take_rows(previous_mask[0], inputs[1])
+        mask = previous_mask[0]
+        return None if mask is None else backend.by_shard(ops.take_rows, mask, inputs[1])
 
 
 def _join(terms: Any, dtype: str, rows: Tensor, gates: Tensor) -> Tensor:
@@ -148,7 +149,11 @@ def _join(terms: Any, dtype: str, rows: Tensor, gates: Tensor) -> Tensor:
     _check_joinable(shortcut.shape, branch.shape)
     if gates is not None:
         branch = branch * per_sample(ops.cast(gates, dtype), len(branch.shape))
-    return shortcut + branch if rows is None else ops.add_rows(shortcut, rows, branch)
+    return (
+        shortcut + branch
+        if rows is None
+        else backend.by_shard(ops.add_rows, shortcut, rows, branch)
+    )
 
 
 class _Join(keras.Layer):
@@ -221,7 +226,7 @@ class StochasticBlock(WrappingLayer):
                 gates = depth.draw_gates(key, like, rate=rate) / (1.0 - rate)
         if mask is None and not more_args and not tensors:
             # There is no mask, which spares the layer calls that would carry one.
-            subset = inputs if rows is None else ops.take_subset(inputs, rows)
+            subset = inputs if rows is None else backend.by_shard(ops.take_subset, inputs, rows)
             terms = [shortcut, self.branch(subset, **options)]
             return _join(terms, self.compute_dtype, rows, gates)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
-from keras_reg import checks
+from keras_reg import backend, checks
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers import batches, masks
 from keras_reg.layers.base import RandomLayer
@@ -175,6 +175,10 @@ class ImageLayer(RandomLayer):
 
     def apply(self, batch: Batch, training: bool = True, ignored: Ignored | None = None) -> Batch:
         """`augment`, with the targets and weights that lie on the images moved along."""
+        work = functools.partial(self._apply, training=training, ignored=ignored)
+        return backend.by_shard(work, batch, state=lambda: self.variables)  # type: ignore[no-any-return]
+
+    def _apply(self, batch: Batch, training: bool, ignored: Ignored | None) -> Batch:
         images, move = self.augment(batch.x, training)
         if move is None or (batch.y is None and batch.weight is None):
             return batch._replace(x=images)

@@ -99,7 +99,7 @@ class MixPoint(keras.Layer):
         share = ops.where(point == self.index, mix.share, 1.0)
         if not is_mask:
             return mixing.mix_input(x, mix._replace(share=share), None)
-        other = ops.take_rows(x, mix.partner)
+        other = mixing.partners(x, mix.partner)
         gained = per_sample(share < 1, len(x.shape)) & ~ops.cast(x, "bool")
         return ops.where(gained, other, x)
 

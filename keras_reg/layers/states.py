@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_reg import inspection
+from keras_reg import backend, inspection
 from keras_reg.layers import base
 from keras_reg.maths import random
 
@@ -66,7 +66,7 @@ class RandomStates(keras.Layer):
 
 
 class StepSeeds:
-    """A seed for each step. It acts as a variable, but on the host, so that no step waits for it."""
+    """A seed for each step. It is like a variable on the host, so no step waits to read it."""
 
     shape, dtype = (2,), "int64"
 
@@ -75,7 +75,7 @@ class StepSeeds:
 
     def __call__(self) -> int:
         self._count += 1
-        return random.child_seed(self._seed, self._count)
+        return random.child_seed(self._seed, (self._count, backend.process()))
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """The state."""

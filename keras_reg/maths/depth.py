@@ -1,6 +1,7 @@
 """Which samples go through a residual branch."""
 
 import math
+from typing import Any
 
 from keras_reg import backend, checks
 from keras_reg.backend import Tensor, ops
@@ -25,15 +26,21 @@ def draw_gates(key: Tensor, x: Tensor, *, rate: Tensor) -> Tensor:
     return ops.cast(random.uniform(key, ops.shape(x)[:1]) >= rate, "float32")
 
 
-@backend.compiled
-def draw_subset(key: Tensor, x: Tensor, *, rate: float) -> tuple[Tensor, Tensor]:
+def draw_subset(key: Tensor, x: Tensor, *, rate: float) -> Any:
     """Chooses the rows of `x` on which a branch runs, and a gate for each.
 
     With p = 1 − rate there are ⌈batch·p⌉ rows, and at least two where the batch
     has them, since BatchNormalization needs a spread. Gates are 1/p, but the
     last ones close by chance so that each sample is kept with probability p
-    exactly, whatever the batch size.
+    exactly, whatever the batch size. Each shard chooses, and numbers, its own rows.
     """
+    if backend.shards(x.shape[0]) == 1:
+        return _draw_subset(key, x, rate=rate)
+    return backend.by_shard(lambda x: _draw_subset(random.replica_key(key), x, rate=rate), x)
+
+
+@backend.compiled
+def _draw_subset(key: Tensor, x: Tensor, *, rate: float) -> tuple[Tensor, Tensor]:
     batch = ops.shape(x)[0]
     if ops.is_tensor(batch):
         dropped = ops.cast(ops.floor(ops.cast(batch, "float64") * rate), "int32")

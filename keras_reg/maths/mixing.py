@@ -51,8 +51,9 @@ def draw(
     spans whole. A method whose alpha is `None` is off.
     """
     u = random.uniform(key, (3 + len(grid) + random.BETA_ROWS, batch))
-    rows = ops.arange(batch, dtype="int32")
-    partner = (rows + 1 + random.to_integer(u[0, :1], batch - 1)) % batch
+    local = batch // backend.shards(batch)
+    rows = ops.arange(batch, dtype="int32") % local
+    partner = (rows + 1 + random.to_integer(u[0, :1], local - 1)) % local
     cut = u[1] < switch_prob
     alpha = mixup_alpha or cutmix_alpha
     if mixup_alpha and cutmix_alpha:
@@ -86,6 +87,11 @@ def _draw_box(u: Tensor, wanted: Tensor, grid: Sequence[Tensor | None]) -> tuple
     return box, area
 
 
+def partners(x: Tensor, partner: Tensor) -> Tensor:
+    """The partner's row for each row. Partners lie, and are numbered, within a shard."""
+    return backend.by_shard(ops.take_rows, x, partner)
+
+
 def on_grid(values: Tensor, start: int, rank: int) -> Tensor:
     """Lines up `(batch, *grid)` values with a tensor of `rank` axes."""
     return per_sample(values[(slice(None), *[None] * (start - 1))], rank)
@@ -96,10 +102,10 @@ def mix_input(x: Tensor, mix: Mix, start: int | None) -> Tensor:
     rank = len(x.shape)
 
     def paste(own: Tensor, partner: Tensor, box: Tensor) -> Tensor:
-        return ops.where(box, ops.take_rows(x, partner), own)
+        return ops.where(box, partners(x, partner), own)
 
     def blend(own: Tensor, partner: Tensor, share: Tensor, box: Tensor | None = None) -> Tensor:
-        own, other = widen(own), widen(ops.take_rows(x, partner))
+        own, other = widen(own), widen(partners(x, partner))
         share = ops.cast(share if box is None else ops.where(box, 0.0, share), own.dtype)
         return to_dtype(share * own + (1.0 - share) * other, dtype_of(x))
 
@@ -117,8 +123,8 @@ def sides(y: Tensor, weight: Tensor | None, mix: Mix, start: int | None) -> list
     A target on the grid has the box pasted in, as has its weight. Where that
     is all the mixing there is, one side is left, and its share is `None`.
     """
-    other = ops.take_rows(y, mix.partner)
-    other_weight = None if weight is None else ops.take_rows(weight, mix.partner)
+    other = partners(y, mix.partner)
+    other_weight = None if weight is None else partners(weight, mix.partner)
     share = mix.share
     if start is not None and mix.box is not None:
         y, share = ops.where(on_grid(mix.box, start, len(y.shape)), other, y), mix.blend

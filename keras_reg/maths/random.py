@@ -37,6 +37,17 @@ def child_key(key: Tensor, index: int) -> Tensor:
     return (key ^ ops.convert_to_tensor([child_seed(0, index), 0], "int32")) * factor
 
 
+def replica_key(key: Tensor) -> Tensor:
+    """The key of this replica or shard. That of the first is `key` itself."""
+    replica = backend.replica()
+    if replica is None:
+        return key
+    mixed = ops.convert_to_tensor([_MIX_2, 0], "int32") * ops.cast(
+        ops.convert_to_tensor(replica), "int32"
+    )
+    return key ^ _fold(mixed, 15)
+
+
 def _fold(x: Tensor, shift: int) -> Tensor:
     # The mask undoes the sign extension; not every backend has unsigned integers.
     return x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))
