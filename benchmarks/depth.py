@@ -1,18 +1,15 @@
-"""A `fit` step under `stochastic_depth=`, beside masking, and the peak memory of each."""
+"""A training step under `stochastic_depth=`, beside masking."""
 
-import ctypes
-import subprocess
-import sys
-from pathlib import Path
+import functools
 
 import keras
 import numpy as np
 from keras import layers
 
 import keras_reg as kr
-from benchmarks.timing import race, report
 
 BLOCKS, BATCH = 8, 64
+PACE = {"rounds": 20, "seconds": 0.001, "budget": 60}
 
 
 def convolution(x):
@@ -30,8 +27,8 @@ def transformer(x, index):
 
 
 NETWORKS = {
-    "ResNet, 16×16×64": ((16, 16, 64), lambda x, index: convolution(x)),
-    "Transformer, 64×128": ((64, 128), transformer),
+    "ResNet": ((16, 16, 64), lambda x, index: convolution(x)),
+    "Transformer": ((64, 128), transformer),
 }
 
 
@@ -52,48 +49,11 @@ def stepper(network, rate, masked):
     return lambda: model.train_on_batch(data, np.arange(BATCH) % 10)
 
 
-def skipped_share(network, rate):
-    """The share of the multiply-adds that dropping saves, on average."""
-    *positions, width = NETWORKS[network][0]
-    if len(positions) == 2:
-        work = [18 * width] * BLOCKS
-    else:
-        work = [4 * width + 2 * positions[0], 8 * width] * (BLOCKS // 2)
-    return np.dot(work, kr.layers.linear_drop_rates(BLOCKS, rate)) / (sum(work) + width)
+def contenders(network, rate):
+    return {"keras_reg": stepper(network, rate, False), "masking": stepper(network, rate, True)}
 
 
-def peak_memory(*arguments):
-    """The MB by which three steps after the first raise the resident memory of a new process."""
-    command = [sys.executable, "-m", "benchmarks.depth", *map(str, arguments)]
-    return float(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-
-
-def high_water_mark():
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
-
-
-def main():
+def cases():
     for network in NETWORKS:
         for rate in (0.05, 0.1, 0.5):
-            contenders = {"keras_reg": False, "masking": True}
-            steps = {name: stepper(network, rate, masked) for name, masked in contenders.items()}
-            times = race(steps, rounds=20, seconds=0.01, budget=60)
-            report(f"{network}, {BLOCKS} blocks, batch {BATCH}, final rate {rate}", times)
-            speed_up = np.median(times["masking"]) / np.median(times["keras_reg"])
-            limit = 1 / (1 - skipped_share(network, rate))
-            print(f"  speed-up {speed_up:.3f}, {speed_up / limit:.0%} of the {limit:.3f} allowed")
-        memory = (f"{name} {peak_memory(network, 0.5, m):.0f}" for name, m in contenders.items())
-        print(f"  peak training memory, MB: {', '.join(memory)}", flush=True)
-
-
-if __name__ == "__main__":
-    step = stepper(sys.argv[1], float(sys.argv[2]), sys.argv[3] == "True")
-    step()
-    # What compiling took is handed back, and the mark is reset. This needs Linux.
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = high_water_mark()
-    for _ in range(3):
-        step()
-    print(high_water_mark() - before)
+            yield f"depth/{network}/{rate}", functools.partial(contenders, network, rate)

@@ -1,11 +1,15 @@
 """One update of ResNet50's weights: our optimizers beside Keras's, and the projections."""
 
+import functools
+
 import keras
 import numpy as np
 
 import keras_reg as kr
-from benchmarks.timing import BACKEND, race, report, wait
+from benchmarks.backends import BACKEND, wait
+from benchmarks.timing import label
 
+PACE = {"rounds": 15}
 SETTINGS = {"SGD": {"momentum": 0.9, "weight_decay": 1e-4}, "AdamW": {"weight_decay": 0.05}}
 
 
@@ -43,32 +47,31 @@ def stepper(optimizer, layout, regularizer=None):
     return lambda: (apply(grads), wait(variables[0].value))
 
 
-def main():
+def updates(name):
     model = keras.applications.ResNet50(weights=None)
     layout = [(v.name, tuple(v.shape)) for v in model.trainable_variables]
-    for name, settings in SETTINGS.items():
-        ours, stock = getattr(kr.optimizers, name), getattr(keras.optimizers, name)
-        contenders = {
-            "stock": stepper(stock(**settings), layout),
-            "keras_reg": stepper(ours(**settings), layout),
-            "keras_reg, a decay rule": stepper(
-                ours(**settings, decay_rules={"kernel.*": 0.1}), layout
-            ),
-            "keras_reg, L1 on every kernel": stepper(
-                ours(**settings), layout, kr.regularizers.L1()
-            ),
-        }
-        times = race(contenders, rounds=15, seconds=0.3)
-        report(f"{name} on ResNet50's weights", times, "stock")
+    ours = functools.partial(getattr(kr.optimizers, name), **SETTINGS[name])
+    return {
+        "stock Keras": stepper(getattr(keras.optimizers, name)(**SETTINGS[name]), layout),
+        "keras_reg": stepper(ours(), layout),
+        "keras_reg, a decay rule": stepper(ours(decay_rules={"kernel.*": 0.1}), layout),
+        "keras_reg, L1 on every kernel": stepper(ours(), layout, kr.regularizers.L1()),
+    }
 
+
+def projections(shape):
+    w, size = keras.random.normal(shape, seed=0), int(np.prod(shape))
+    constraints = {
+        "stock MaxNorm": keras.constraints.MaxNorm(1.0, (0, 1)),
+        "L2Ball": kr.constraints.L2Ball(1.0),
+        "L1Ball": kr.constraints.L1Ball(size / 20),
+        "TopK": kr.constraints.TopK(size // 10),
+    }
+    return {name: lambda c=c: wait(c(w)) for name, c in constraints.items()}
+
+
+def cases():
+    for name in SETTINGS:
+        yield f"optimizers/{name}", functools.partial(updates, name)
     for shape in ((100, 64), (1024, 1024)):
-        w = keras.random.normal(shape, seed=0)
-        size = int(np.prod(shape))
-        constraints = {
-            "stock MaxNorm": keras.constraints.MaxNorm(1.0, (0, 1)),
-            "L2Ball": kr.constraints.L2Ball(1.0),
-            "L1Ball": kr.constraints.L1Ball(size / 20),
-            "TopK": kr.constraints.TopK(size // 10),
-        }
-        times = race({name: lambda c=c, w=w: wait(c(w)) for name, c in constraints.items()})
-        report(f"Projecting {shape[0]}×{shape[1]} weights", times, "stock MaxNorm")
+        yield f"constraints/{label(shape)}", functools.partial(projections, shape)

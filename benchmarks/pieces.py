@@ -1,77 +1,107 @@
-"""The other pieces, each called alone beside its peers."""
+"""Noise layers, losses, penalties and the calibration error, beside their peers."""
+
+import functools
 
 import keras
 import numpy as np
+import timm.layers
 import torch
-from timm.data import Mixup
+import torchmetrics
 
 import keras_reg as kr
-from benchmarks.timing import BACKEND, photos, race, report, traced, wait
+from benchmarks.backends import GPU, wait, with_gradient
+from benchmarks.images import SIZES, calling
+from benchmarks.timing import label
 
-L = kr.layers
-tensor = keras.ops.convert_to_tensor
+L, stock, tensor = kr.layers, keras.layers, keras.ops.convert_to_tensor
 
-
-def layer_times(ours, stock, data, stock_data=None):
-    """Both layers as a compiled training step runs them."""
-    stock_data = data if stock_data is None else stock_data
-    ours(data), stock(stock_data)
-    ours, stock = traced(ours), traced(stock)
-    return {"keras_reg": lambda: wait(ours(data)), "stock Keras": lambda: wait(stock(stock_data))}
-
-
-def images(size):
-    batch = size[0]
-    pixels, ids = photos(*size), np.arange(batch) % 10
-    x, floats, title = tensor(pixels), tensor(pixels / 255, "float32"), "×".join(map(str, size))
-    for name, ours, stock, data in (
-        ("RandomFlip", L.RandomFlip("horizontal"), keras.layers.RandomFlip("horizontal"), x),
-        ("GaussianNoise", L.GaussianNoise(0.1), keras.layers.GaussianNoise(0.1), floats),
-        ("DropPath", L.DropPath(0.1), keras.layers.Dropout(0.1, (None, 1, 1, 1)), floats),
-    ):
-        report(f"{name}, {title}", race(layer_times(ours, stock, data)))
-
-    data = {"images": floats, "labels": tensor(np.eye(10, dtype="float32")[ids])}
-    first, labels = (
-        torch.from_numpy(pixels / np.float32(255)).permute(0, 3, 1, 2).contiguous(),
-        torch.from_numpy(ids),
-    )
-    for name, alphas in (("MixUp", (0.2, 0.0)), ("CutMix", (0.0, 1.0))):
-        times = layer_times(getattr(L, name)(), getattr(keras.layers, name)(), data, dict(data))
-        timm = Mixup(*alphas, mode="elem", num_classes=10)
-        times["timm, each sample, on the CPU"] = lambda timm=timm: timm(first, labels)
-        report(f"{name}, {title}", race(times))
+#: Name -> our layer, and Keras's or timm's.
+NOISE = {
+    "GaussianNoise": lambda: (L.GaussianNoise(0.1), stock.GaussianNoise(0.1)),
+    "GaussianDropout": lambda: (L.GaussianDropout(0.1), stock.GaussianDropout(0.1)),
+    "DropPath": lambda: (L.DropPath(0.1), stock.Dropout(0.1, (None, 1, 1, 1))),
+    "DropBlock": lambda: (L.DropBlock(0.1, 7), timm.layers.DropBlock2d(0.1, 7)),
+}
 
 
-def gradient_of(loss, y):
-    if BACKEND == "jax":
-        import jax
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, "float32")
 
-        return jax.jit(jax.grad(lambda z: loss(y, z)))
-    if BACKEND == "torch":
-        return lambda z: torch.autograd.grad(loss(y, z.requires_grad_()), z)
-    import tensorflow as tf
 
-    return tf.function(lambda z: tf.gradients(loss(y, z), z))
+def in_torch(array):
+    return torch.from_numpy(array).to("cuda" if GPU else "cpu")
+
+
+def done(result):
+    """Returns when PyTorch has computed `result`."""
+    if GPU:
+        torch.cuda.synchronize()
+
+
+def noise(feature, size):
+    (ours, theirs), x = NOISE[feature](), normal(*size)
+    found = calling(ours, "keras_reg", tensor(x))
+    if isinstance(theirs, keras.Layer):
+        theirs.build(size)
+        found |= calling(theirs, "stock Keras", tensor(x))
+    else:
+        planes = in_torch(x).permute(0, 3, 1, 2).contiguous()
+        found["timm"] = lambda: done(theirs(planes))
+    return found | {"floor: a copy": x.copy}
+
+
+def differentiated(functions, x):
+    x, functions = tensor(x), {name: with_gradient(f) for name, f in functions.items()}
+    return {name: lambda f=f: wait(f(x)) for name, f in functions.items()}
 
 
 def crossentropy(batch, classes):
-    rng = np.random.default_rng(0)
-    logits, ids = (
-        tensor(rng.normal(size=(batch, classes)), "float32"),
-        tensor(rng.integers(0, classes, batch)),
-    )
-    smoothed = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
-    ours = gradient_of(kr.losses.SmoothedCrossentropy(from_logits=True), ids)
-    stock = gradient_of(lambda y, z: smoothed(keras.ops.one_hot(y, classes), z), ids)
-    times = race(
-        {"keras_reg": lambda: wait(ours(logits)), "stock Keras": lambda: wait(stock(logits))}
-    )
-    report(f"Smoothed crossentropy with its gradient, {batch}×{classes}", times)
+    logits, ids = normal(batch, classes), np.arange(batch) * 7919 % classes
+    ours, y = kr.losses.SmoothedCrossentropy(from_logits=True), tensor(ids)
+    theirs = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
+    functions = {
+        "keras_reg": lambda z: ours(y, z),
+        "stock Keras": lambda z: theirs(keras.ops.one_hot(y, classes), z),
+    }
+    z, target = in_torch(logits).requires_grad_(), in_torch(ids)
+    native = functools.partial(torch.nn.functional.cross_entropy, label_smoothing=0.1)
+    return differentiated(functions, logits) | {
+        "PyTorch": lambda: done(torch.autograd.grad(native(z, target), z)),
+        "floor: a copy": logits.copy,
+    }
 
 
-def main():
-    images((256, 32, 32, 3))
-    images((64, 224, 224, 3))
-    crossentropy(256, 10)
-    crossentropy(256, 32_000)
+def binary_crossentropy(batch, labels):
+    logits = normal(batch, labels)
+    ours, y = kr.losses.SmoothedBinaryCrossentropy(from_logits=True), tensor(logits > 1, "float32")
+    theirs = keras.losses.BinaryCrossentropy(from_logits=True, label_smoothing=0.1)
+    functions = {"keras_reg": lambda z: ours(y, z), "stock Keras": lambda z: theirs(y, z)}
+    return differentiated(functions, logits)
+
+
+def penalty(name, *shape):
+    functions = {
+        "keras_reg": getattr(kr.regularizers, name)(0.01),
+        "stock Keras": getattr(keras.regularizers, name)(0.01),
+    }
+    return differentiated(functions, normal(*shape))
+
+
+def calibration_error(batch, classes):
+    logits, ids = normal(batch, classes), np.arange(batch) % classes
+    ours, data = kr.metrics.ExpectedCalibrationError(), (tensor(ids), tensor(logits))
+    theirs = torchmetrics.functional.classification.multiclass_calibration_error
+    given = (in_torch(logits), in_torch(ids), classes)
+    return {"keras_reg": lambda: wait(ours(*data)), "torchmetrics": lambda: done(theirs(*given))}
+
+
+def cases():
+    for size in SIZES:
+        for feature in NOISE:
+            yield f"noise/{feature}/{label(size)}", functools.partial(noise, feature, size)
+    for size in ((256, 10), (256, 32_000), (7, 32_000), (1, 10)):
+        for build in (crossentropy, binary_crossentropy, calibration_error):
+            yield f"scores/{build.__name__}/{label(size)}", functools.partial(build, *size)
+    for size in ((100, 64), (1024, 1024)):
+        for name in ("L1", "L2"):
+            yield f"penalties/{name}/{label(size)}", functools.partial(penalty, name, *size)

@@ -1,53 +1,37 @@
-"""A `fit` step of the small ResNet: plain, with our recipe, and with stock layers in tf.data."""
+"""A `fit` step: plain, with our recipe, and with stock layers in tf.data."""
 
+import functools
 import importlib.util
-import time
 
 import keras
 import numpy as np
 
 import keras_reg as kr
-from benchmarks.timing import photos, report
+from benchmarks.backends import GPU
+from benchmarks.peers import photos
+from benchmarks.timing import fitting, label
 from examples.resnet import small_resnet
 
-BATCH, STEPS, ROUNDS = 64, 30, 9
+STEPS = 10
+PACE = {"rounds": 15, "seconds": 0.001, "budget": 60}
 
 
-class EpochTimer(keras.callbacks.Callback):
-    """The mean step of each epoch. Whole epochs count all the work that tf.data does ahead."""
-
-    def __init__(self):
-        super().__init__()
-        self.times = []
-
-    def on_epoch_begin(self, epoch, logs=None):
-        self.start = time.perf_counter()
-
-    def on_train_batch_end(self, batch, logs):
-        if batch == STEPS - 1:
-            float(logs["loss"])
-            self.times.append((time.perf_counter() - self.start) / STEPS)
-
-
-def plain(x, y):
-    model = small_resnet(x.shape[1:])
+def plain(model, x, y, batch):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.AdamW(), loss, metrics=["accuracy"])
-    return model, {"x": x, "y": y, "batch_size": BATCH}
+    return fitting(model, STEPS, x, y, batch)
 
 
-def recipe(x, y):
+def recipe(model, x, y, batch, depth):
     model = kr.regularize(
-        small_resnet(x.shape[1:], stochastic_depth=0.1),
-        augment=kr.layers.RandAugment(),
-        mix=kr.layers.MixUpCutMix(),
+        model, augment=kr.layers.RandAugment(), mix=kr.layers.MixUpCutMix(), stochastic_depth=depth
     )
     loss = kr.losses.SmoothedCrossentropy(0.1, from_logits=True)
     model.compile(kr.optimizers.AdamW(weight_decay=0.05), loss, metrics=["accuracy"])
-    return model, {"x": x, "y": y, "batch_size": BATCH}
+    return fitting(model, STEPS, x, y, batch)
 
 
-def stock_recipe(x, y):
+def stock_recipe(x, y, batch):
     import tensorflow as tf
 
     def dropout_block(branch, rate, shortcut):
@@ -60,24 +44,45 @@ def stock_recipe(x, y):
         mixed = cutmix({"images": augment(images), "labels": tf.one_hot(labels, 10)})
         return mixed["images"], mixed["labels"]
 
-    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH, drop_remainder=True)
+    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch, drop_remainder=True)
     dataset = dataset.map(prepare, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
     model = small_resnet(x.shape[1:], stochastic_depth=0.1, block=dropout_block)
     loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
     model.compile(keras.optimizers.AdamW(weight_decay=0.05), loss, metrics=["accuracy"])
-    return model, {"x": dataset, "shuffle": False}
+    return fitting(model, STEPS, dataset)
 
 
-def main():
-    builders = {"plain": plain, "keras_reg": recipe}
+def data(batch, *shape):
+    return np.concatenate([photos(batch, *shape)] * STEPS), np.arange(batch * STEPS) % 10, batch
+
+
+def contenders(build, given):
+    return {
+        "plain": plain(build(), *given),
+        "recipe": recipe(build(), *given, 0.1),
+        "recipe at depth 0.5": recipe(build(), *given, 0.5),
+    }
+
+
+def small(size):
+    given = data(*size)
+    found = contenders(lambda: small_resnet(size[1:]), given)
     if importlib.util.find_spec("tensorflow"):
-        builders["stock Keras in tf.data"] = stock_recipe
-    for shape in ((28, 28, 1), (32, 32, 3)):
-        x, y = photos(BATCH * STEPS, *shape), np.arange(BATCH * STEPS) % 10
-        runs = {name: (*build(x, y), EpochTimer()) for name, build in builders.items()}
-        for _ in range(1 + ROUNDS):
-            for model, data, timer in runs.values():
-                model.fit(**data, callbacks=[timer], verbose=0)
-        # The first round compiles.
-        times = {name: timer.times[1:] for name, (_, _, timer) in runs.items()}
-        report(f"fit step, {BATCH}×{'×'.join(map(str, shape))}", times, reference="plain")
+        found["stock recipe"] = stock_recipe(*given)
+    return found
+
+
+def resnet50(size):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        network = keras.applications.ResNet50
+        return contenders(lambda: network(weights=None, classifier_activation=None), data(*size))
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+def cases():
+    for size in ((64, 32, 32, 3), (64, 28, 28, 1)):
+        yield f"step/{label(size)}", functools.partial(small, size)
+    if GPU:
+        yield "step/ResNet50/256x224x224x3", functools.partial(resnet50, (256, 224, 224, 3))

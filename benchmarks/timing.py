@@ -1,79 +1,96 @@
-"""Side-by-side timing. Contenders take turns, so that drift in the machine hits all alike."""
+"""Side-by-side timing. Contenders take turns, so that drift in the machine hits all alike.
+
+A case is a name and a function that builds its contenders: functions by name. The first
+is the reference.
+"""
 
 import time
 
 import keras
 import numpy as np
-from sklearn.datasets import load_sample_images
 
-BACKEND = keras.backend.backend()
+from benchmarks.backends import peak_memory
 
-
-def photos(batch, height, width, channels=3):
-    """Random crops of the two photographs that scikit-learn bundles, as `uint8`."""
-    rng, images = np.random.default_rng(0), load_sample_images().images
-    corners = rng.integers(0, (427 - height, 640 - width), (batch, 2))
-    crops = [images[i % 2][y : y + height, x : x + width] for i, (y, x) in enumerate(corners)]
-    return np.stack(crops)[..., :channels].copy()
+#: A contender sits out further rounds once it has taken this many seconds.
+BUDGET = 3.0
 
 
-def wait(result):
-    """Returns when the device has computed `result`."""
-    leaves = keras.tree.flatten(result)
-    if BACKEND == "jax":
-        import jax
-
-        jax.block_until_ready(leaves)
-    elif BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        tf.test.experimental.sync_devices()
-    elif leaves[0].is_cuda:
-        import torch
-
-        torch.cuda.synchronize()
+class Seconds(float):
+    """What a contender returns if it times itself."""
 
 
-def traced(layer):
-    """A stock layer in training mode, compiled where the backend does that by default in `fit`."""
-    if BACKEND == "tensorflow":
-        import tensorflow as tf
+def label(size):
+    return "x".join(map(str, size))
 
-        return tf.function(lambda x: layer(x, training=True))
-    if BACKEND == "torch":
-        return lambda x: layer(x, training=True)
-    import jax
 
-    step = jax.jit(lambda state, x: layer.stateless_call([], state, x, training=True))
-    state = [variable.value for variable in layer.non_trainable_variables]
+class _EpochTimer(keras.callbacks.Callback):
+    """Whole epochs count all the work that an input pipeline does ahead."""
 
-    def run(x):
-        out, state[:] = step(state, x)
-        return out
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, batch, logs):
+        if batch == self.steps - 1:
+            float(logs["loss"])
+            self.seconds = (time.perf_counter() - self.start) / self.steps
+
+
+def fitting(model, steps, *data, **options):
+    """A contender that gives the mean step of an epoch of `fit`."""
+    timer = _EpochTimer(steps)
+
+    def run():
+        model.fit(*data, **options, shuffle=False, callbacks=[timer], verbose=0)
+        return Seconds(timer.seconds)
 
     return run
 
 
-def race(contenders, rounds=5, seconds=0.2, budget=10):
-    """The times of each function's calls, after one to warm it up. Each gets `budget` seconds."""
-    times = {name: [] for name in contenders}
-    for function in contenders.values():
-        function()
+def _timed(function):
+    """The time that a call counts as, and the time that it took."""
+    start = time.perf_counter()
+    result = function()
+    took = time.perf_counter() - start
+    return float(result) if isinstance(result, Seconds) else took, took
+
+
+def measure(contenders, rounds, seconds=0.05, budget=BUDGET):
+    """Each contender's quartiles, first call and peak memory."""
+    first = {name: _timed(function)[1] for name, function in contenders.items()}
+    times, spent = {name: [] for name in contenders}, dict.fromkeys(contenders, 0.0)
     for _ in range(rounds):
         for name, function in contenders.items():
-            deadline = time.perf_counter() + seconds
-            while (start := time.perf_counter()) < deadline and (
-                len(times[name]) < 2 or sum(times[name]) < budget
-            ):
-                function()
-                times[name].append(time.perf_counter() - start)
-    return times
+            enough = min(spent[name] + seconds, budget)
+            while spent[name] < enough:
+                counted, took = _timed(function)
+                times[name].append(counted)
+                spent[name] += took
+    results = {}
+    for name, function in contenders.items():
+        low, median, high = 1000 * np.percentile(times[name], [25, 50, 75])
+        peak = peak_memory(function)
+        results[name] = {
+            "median_ms": median,
+            "quartiles_ms": [low, high],
+            "calls": len(times[name]),
+            "first_call_s": first[name],
+            "peak_mb": peak and peak / 2**20,
+        }
+    return results
 
 
-def report(title, times, reference="keras_reg"):
-    """Prints each median with its quartiles, and its ratio to the reference's."""
-    print(f"\n{title}")
-    for name, values in times.items():
-        low, median, high = 1000 * np.percentile(values, [25, 50, 75])
-        ratio = np.median(values) / np.median(times[reference])
-        print(f"  {name:34}{median:10.2f} ms  ({low:.2f}–{high:.2f})  {ratio:.3f}×", flush=True)
+def show(case, results):
+    print(f"\n{case:38}{'median ms':>10}  {'quartiles':22}{'ratio':>8}{'first s':>9}{'peak MB':>9}")
+    reference = next(iter(results.values()))["median_ms"]
+    for name, found in results.items():
+        spread = "{:.3f}–{:.3f}".format(*found["quartiles_ms"])
+        peak = "" if found["peak_mb"] is None else f"{found['peak_mb']:.0f}"
+        print(
+            f"  {name:36}{found['median_ms']:10.3f}  {spread:22}"
+            f"{found['median_ms'] / reference:8.2f}{found['first_call_s']:9.2f}{peak:>9}",
+            flush=True,
+        )
