@@ -29,7 +29,7 @@ def calibrate(
 
     T minimizes the crossentropy. The result is made of stock layers, shares its weights
     with `model`, predicts the same classes, and gives logits or probabilities as it does.
-    1 / T is the `scale` of its layer `"temperature"`.
+    1 / T is the `scale` of its layer `"temperature"`, or `"OUTPUT_temperature"` among several.
 
     Args:
         model: A classifier. With several outputs, each whose targets are classes gets its own T.
@@ -49,7 +49,9 @@ def calibrate(
         raise checks.invalid("y", "the targets, unless `x` is a dataset", y)
     data = x if y is None else (x, y, sample_weight)
     heads: list[Scores | None] = []
+    names = []
     for output in held_out.predict(model, "x", data, batch_size, sys.maxsize):
+        names.append(output.name)
         try:
             heads.append(scores.read(output, from_logits, ignore_class))
         except scores.NotClasses as error:
@@ -70,9 +72,10 @@ def calibrate(
         inputs = keras.tree.map_structure(lambda v: keras.Input(v.shape[1:], dtype=v.dtype), like)
         outputs = stripped(inputs)
     taken = {layer.name for layer in stripped.layers}
+    prefixes = [f"{name.replace('/', '_')}_" * (len(heads) > 1) for name in names]
     scaled = [
-        output if head is None else _scaled(output, head, taken)
-        for output, head in zip(keras.tree.flatten(outputs), heads, strict=True)
+        output if head is None else _scaled(output, head, f"{prefix}temperature", taken)
+        for output, head, prefix in zip(keras.tree.flatten(outputs), heads, prefixes, strict=True)
     ]
     return keras.Model(
         inputs, keras.tree.pack_sequence_as(outputs, scaled), name=f"calibrated_{stripped.name}"
@@ -94,8 +97,8 @@ def _inverse_temperature(found: Scores) -> float:
     return math.exp((low + high) / 2)
 
 
-def _scaled(output: Any, found: Scores, taken: set[str]) -> Any:
-    names = ("temperature", *(f"temperature_{i + 1}" for i in range(len(taken))))
+def _scaled(output: Any, found: Scores, name: str, taken: set[str]) -> Any:
+    names = (name, *(f"{name}_{i + 1}" for i in range(len(taken))))
     name = next(name for name in names if name not in taken)
     taken.add(name)
     divide = keras.layers.Rescaling(_inverse_temperature(found), name=name, dtype="float32")

@@ -1,6 +1,5 @@
 """Training again on all the data, for as long as early stopping found best."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +43,7 @@ def refit(
         validation: Likewise. Omit it if `train` holds everything, as after `validation_split`.
         budget: `"epochs"` for as many passes as the best weights had, or `"steps"` for as many
             batches. By default the latter under `every_n_steps`, and else the former.
-        batch_size: For arrays, that of the first run.
+        batch_size: For arrays. By default that of the first run.
         **fit_arguments: Others of `fit`, such as `callbacks`, `class_weight` and `verbose`.
     """
     if not isinstance(stopping, EarlyStopping):
@@ -66,7 +65,7 @@ def refit(
     checks.choice("budget", budget, ("epochs", "steps"))
     progress, best = storage.progress, storage.progress.best
     parts = {"train": train} if validation is None else {"train": train, "validation": validation}
-    data = _joined(parts, _batch_size(batch_size, train, progress, fit_arguments))
+    data = _joined(parts, _batch_size(batch_size, train, progress))
     callbacks = [*keras.tree.flatten(fit_arguments.pop("callbacks", None) or [])]
     if stopping in callbacks:
         raise checks.invalid("callbacks", "without `stopping`, whose work is done", callbacks)
@@ -107,17 +106,12 @@ def _reset_optimizer(model: keras.Model, progress: Progress) -> None:
         variable.assign(rate)
 
 
-def _batch_size(given: int | None, train: Any, progress: Progress, arguments: Any) -> int:
+def _batch_size(given: int | None, train: Any, progress: Progress) -> int:
     if given is not None:
         return checks.integer("batch_size", given, 1)
-    if sources.is_arrays(train) and "steps_per_epoch" not in arguments:
-        count = len(keras.tree.flatten(sources.as_batch(train).x)[0])
-        if math.ceil(count / 32) != progress.steps_per_epoch:
-            expected = (
-                f"that of the first run, which took {progress.steps_per_epoch} steps an epoch"
-            )
-            raise checks.invalid("batch_size", expected, None)
-    return 32
+    if progress.batch_size is None and sources.is_arrays(train):
+        raise checks.invalid("batch_size", "given, since the first run read a dataset", None)
+    return progress.batch_size or 32
 
 
 def _joined(parts: dict[str, Any], batch_size: int) -> dict[str, Any]:

@@ -72,6 +72,9 @@ def read(
     """Raises `NotClasses` unless the targets are class ids, rows of classes, or 0 and 1."""
     y, given, w = rows(output, ignore_class)
     pred, classes = given.astype("float32"), given.shape[1]
+    loss = output.loss.get("name", "").lower()
+    if "hinge" in loss:
+        y, from_logits = np.where(y == -1, 0, y), from_logits is not False
     ids, one_class = y.shape[1] == 1, _sums_to_one(y)
     whole = (y == np.floor(y)).all() and y.min() >= 0 and y.max() < (max(classes, 2) if ids else 2)
     if not (whole or one_class):
@@ -86,7 +89,9 @@ def read(
             f"The predictions run from {pred.min():.3g} to {pred.max():.3g}, so `from_logits` must "
             "be True. Received: from_logits=False."
         )
-    binary = classes == 1 or (not (ids or one_class) if from_logits else not softmax)
+    # Keras also trains sigmoids under a categorical loss, as one distribution.
+    one_class = (ids or one_class) and (from_logits or "binary" not in loss)
+    binary = classes == 1 or not (one_class or (softmax and not from_logits))
     floor = None if from_logits else 1e-7 if binary or given.dtype == np.float16 else 1e-30
     z: Any = pred if floor is None else np.log(np.maximum(pred, floor))
     if binary:

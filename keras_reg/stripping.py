@@ -152,8 +152,14 @@ def _plain_copy(layer: keras.Layer) -> keras.Layer:
     """A copy with the same weights, and without compile state or our penalties."""
     classes = {type(part).__name__: type(part) for part in inspection.walk(layer)}
     config = _without_penalties(keras.saving.serialize_keras_object(layer))
-    # The config comes from the live layer, and not from a file.
-    copy = keras.saving.deserialize_keras_object(config, classes, safe_mode=False)
+    try:
+        # The config comes from the live layer, and not from a file.
+        copy = keras.saving.deserialize_keras_object(config, classes, safe_mode=False)
+    except TypeError as error:
+        if not _holds_penalties(layer):
+            return layer  # No file of it would load, so its compile state does no harm.
+        reason = "Keras cannot rebuild it from its config. Pass `**kwargs` on in its `__init__`."
+        raise _cannot_replace([layer], reason) from error
     if _holds_penalties(copy):
         raise _cannot_replace([layer], "its own code creates regularizers or constraints of ours.")
     copy.set_weights(layer.get_weights())

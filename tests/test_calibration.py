@@ -90,6 +90,10 @@ def best_scale(logits, ids):
 
 
 class Subclassed(keras.Model):
+    def __init__(self):  # Keras cannot rebuild it from its config.
+        super().__init__()
+        self.compile("sgd", "mse")
+
     def call(self, x):
         return x
 
@@ -132,7 +136,9 @@ def test_calibrate_takes_datasets_masks_and_several_outputs(rng):
     loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
     model.compile("sgd", {"size": "mse", "class": loss})
     data = kr.data.augmented((logits, {"size": logits, "class": np.where(kept, ids, -1)}), [], 8)
-    size, scaled = kr.calibrate(model, data)(logits)
+    calibrated = kr.calibrate(model, data)
+    assert calibrated.output_names == ["size", "class_temperature"]
+    size, scaled = calibrated(logits)
     assert_close(size, logits)
     assert_close(scaled, logits * best_scale(logits[kept], ids[kept]), 1e-3)
 

@@ -38,7 +38,7 @@ def test_it_equals_a_new_model_trained_on_everything_for_the_best_epochs(tmp_pat
     stop = stopped(model, **options)
     best, expected = model.get_weights()[0], make_model()
     assert stop.best_epoch == 2 and model.optimizer.learning_rate.numpy() < 0.03
-    history = kr.refit(model, stop, TRAIN, VALIDATION, batch_size=4, shuffle=False, verbose=0)
+    history = kr.refit(model, stop, TRAIN, VALIDATION, shuffle=False, verbose=0)
     wanted = expected.fit(*BOTH, 4, 3, shuffle=False, verbose=0).history
     assert_close(np.array(history.history["loss"]), wanted["loss"])
     assert_close(model.get_weights()[0], expected.get_weights()[0])
@@ -66,7 +66,7 @@ def test_bad_arguments_are_named_and_lose_no_weights():
     stop = stopped(model)
     best = model.get_weights()[0]
     bad = {
-        "batch_size": None,
+        "batch_size": 0,
         "epochs": 3,
         "budget": "time",
         "validation": TRAIN[0],

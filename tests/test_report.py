@@ -187,3 +187,18 @@ def test_bad_arguments_are_named(tmp_path):
         with pytest.raises(ValueError, match=f"`{name}` must"):
             D.report(**{**good, "path": tmp_path / "r.html", name: value})
     assert not list(tmp_path.iterdir())
+
+
+def test_the_loss_tells_what_kind_of_classifier_it_is(rng):
+    logits, ids = sample(rng, temperature=1.0)
+    model = linear(np.eye(5), activation="sigmoid")
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    assert_close(
+        Measures(model, "data", (logits, ids)).errors.mean, np.mean(logits.argmax(1) != ids)
+    )
+    with pytest.raises(ValueError, match="`data` must hold classes from 0 up"):
+        Measures(model, "data", (logits, ids + 1))
+    model, signs = linear([1.0]), rng.choice([-1, 1], 600)
+    model.compile("sgd", "hinge")
+    error = Measures(model, "data", (logits[:, :1], signs)).errors.mean
+    assert_close(error, np.mean(logits[:, 0] * signs < 0))

@@ -11,7 +11,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, ROOT, assert_close
+from helpers import BACKEND, ROOT, assert_close, linear
 from test_contract import CASES, SHAPE
 from test_early_stopping import Script, X, make_model
 
@@ -225,3 +225,33 @@ def test_twenty_kills_at_random_moments_lose_no_best_model(tmp_path, rng):
         model.load_weights(tmp_path / "best.weights.h5")
         best = model.get_weights()[0].item() - 1
         assert best % 2 == 0 and done - 1 <= best <= done + 1
+
+
+@pytest.mark.parametrize("place", ["memory", "disk", "backup"])
+def test_a_fit_that_goes_on_from_the_last_keeps_the_best(tmp_path, place):
+    path = tmp_path / "best.weights.h5" if place == "disk" else None
+    model, stop = make_model(), kr.callbacks.EarlyStopping(patience=2, filepath=path)
+    callbacks = [Script("val_loss", [1.0, 0.5, 0.6, 0.7, 0.8, 0.9]), stop]
+    callbacks += [Backup(str(tmp_path / "backup"))] * (place == "backup")
+    options = {"epochs": 6, "callbacks": callbacks, "verbose": 0}
+    assert model.fit(X, X, **options).epoch == [0, 1, 2, 3]
+    assert model.fit(X, X, initial_epoch=4, **options).epoch == [4, 5]
+    assert (stop.best, model.get_weights()[0]) == (0.5, 2)
+    assert kr.refit(model, stop, (X, X), verbose=0).epoch == [0, 1]
+    model.compile("sgd", "mse")
+    model.fit(X, X, initial_epoch=4, **options)
+    assert stop.best == 0.8
+
+
+def test_a_backup_after_the_averages_are_swapped_in_resumes_exactly(tmp_path):
+    def run(name, *more):
+        model, stop = linear([5.0]), kr.callbacks.EarlyStopping(patience=9)
+        model.compile(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.6), "mse")
+        swap, x = keras.callbacks.SwapEMAWeights(swap_on_epoch=True), np.ones((1, 1), "float32")
+        callbacks = [swap, stop, Backup(str(tmp_path / name)), *more]
+        model.fit(x, x, epochs=5, validation_data=(x, x), callbacks=callbacks, verbose=0)
+        return model.get_weights()[0]
+
+    with pytest.raises(Died):
+        run("killed", dying_after(3))
+    assert_close(run("killed"), run("whole"))

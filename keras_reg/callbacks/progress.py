@@ -30,7 +30,8 @@ class Progress:
     run: str
     monitor: str
     first_epoch: int
-    steps_per_epoch: int | None
+    #: That of `fit`, or `None` if it read a dataset.
+    batch_size: int | None
     learning_rates: list[float]
     #: Makes lower better; known from the first evaluation on.
     sign: int = 0

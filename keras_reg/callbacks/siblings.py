@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from keras_reg import backend
+from keras_reg.data import sources
 
 _BACKUP_FILES = ("latest.weights.h5", "training_metadata.json")
 
@@ -27,6 +28,12 @@ def caller() -> tuple[keras.callbacks.CallbackList | None, FrameType | None]:
         if isinstance(owner, keras.Model):
             break
     return None, None
+
+
+def batch_size(fit: FrameType | None) -> int | None:
+    """The size of the batches into which a running `fit` cuts arrays, if it has arrays."""
+    given = fit.f_locals if fit else {}
+    return int(given.get("batch_size") or 32) if sources.is_arrays(given.get("x")) else None
 
 
 def of_kind(callbacks: keras.callbacks.CallbackList | None, kind: type) -> list[Any]:
@@ -47,12 +54,12 @@ def forget_resumed_epoch(model: keras.Model) -> None:
 
 
 class _AtEpochEnd(keras.callbacks.Callback):
-    def __init__(self, action: Callable[[], None]) -> None:
+    def __init__(self, action: Callable[[int], None]) -> None:
         super().__init__()
         self.action = action
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.action()
+        self.action(epoch)
 
 
 class Backup:
@@ -84,18 +91,22 @@ class Backup:
         if self.is_local and self.callback.save_freq == "epoch":
             saving = [_AtEpochEnd(self._set_aside), self.callback, _AtEpochEnd(self._commit)]
         order.remove(self.callback)
+        for swap in order[:place]:
+            if isinstance(swap, keras.callbacks.SwapEMAWeights):
+                # It has swapped the averages in, and a resumed run would not swap them out.
+                saving = [_AtEpochEnd(swap.on_epoch_begin), *saving, _AtEpochEnd(swap.on_epoch_end)]
         saving = [] if backend.process() else saving  # The others would write the same files.
         # A new list, so that the hook which is running now goes on in the user's order.
         callbacks.callbacks = [*order[:place], *saving, *order[place:]]
 
-    def _set_aside(self) -> None:
+    def _set_aside(self, epoch: int) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         for file, old in self._files:
             if file.exists():
                 file.replace(old)
         self._flag.touch()
 
-    def _commit(self) -> None:
+    def _commit(self, epoch: int) -> None:
         self._flag.unlink()
         for _, old in self._files:
             old.unlink(missing_ok=True)

@@ -133,6 +133,12 @@ class Snapshot:
         self._copy = Copy(self._variables()) if self._in_memory else None
         self.taken = True
 
+    def take_from(self, other: "Snapshot", content: Any = None) -> None:
+        """Replaces it by another snapshot of the model."""
+        with borrowed(self._variables()):
+            other.restore()
+            self.take(content)
+
     def _check(self) -> Any:
         assert self.path is not None
         note = read_note(self.path)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -79,18 +80,20 @@ class EarlyStopping(Counting):
         self.restore_optimizer = checks.boolean("restore_optimizer", restore_optimizer)
         if restore_optimizer and not restore_best_weights:
             raise checks.invalid("restore_optimizer", "False without `restore_best_weights`", True)
-        if filepath is not None and not (
-            str(filepath).endswith(SUFFIX) and "://" not in str(filepath)
+        if filepath is not None and (
+            not str(filepath).endswith(SUFFIX) or re.search(r"://|\{.*\}", str(filepath))
         ):
-            raise checks.invalid("filepath", f'a local path that ends in "{SUFFIX}"', filepath)
+            expected = f'a local path without placeholders that ends in "{SUFFIX}"'
+            raise checks.invalid("filepath", expected, filepath)
         self.filepath = None if filepath is None else Path(filepath).expanduser().absolute()
         self.max_gap = None if max_gap is None else checks.number("max_gap", max_gap, "[0, inf)")
         self._monitor = monitors.Monitor(
             monitor, mode, self.every_n_steps, validation_data, self.max_gap, train_data, batch_size
         )
-        self._reset()
+        self._reset(None, None)
 
-    def _reset(self) -> None:
+    def _reset(self, previous: Storage | None, batch_size: int | None) -> None:
+        self._previous, self._batch_size = previous, batch_size
         self.outcome: Outcome | None = None
         self.stopped_epoch = 0
         #: The progress and weights of the last run.
@@ -142,9 +145,9 @@ class EarlyStopping(Counting):
             backup.recover()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._reset()
-        self._monitor.check(self.model)
         callbacks, fit = siblings.caller()
+        self._reset(self.storage or self._previous, siblings.batch_size(fit))
+        self._monitor.check(self.model)
         self._swaps = siblings.of_kind(callbacks, keras.callbacks.SwapEMAWeights)
         self._backup = siblings.Backup.among(callbacks)
         if self._backup is not None and self in siblings.of_kind(callbacks, EarlyStopping):
@@ -155,11 +158,9 @@ class EarlyStopping(Counting):
     def _open(self, epoch: int) -> Storage:
         """Begins or resumes the run. Only its first epoch tells which."""
         if self.storage is None:
-            where = (self.filepath, self._backup, self.restore_optimizer)
-            self.storage = Storage(
-                self.model, self.monitor, epoch, self.params.get("steps"), *where
-            )
-            progress = self.storage.progress
+            where = (self.filepath, self._backup, self.restore_optimizer, self._previous)
+            self.storage = Storage(self.model, self.monitor, epoch, self._batch_size, *where)
+            progress, self._previous = self.storage.progress, None
             self.count_from(epoch, progress.ends[-1] if progress.ends else 0)
             for evaluation in progress.evaluations:
                 self._judge(evaluation, progress.sign)
@@ -291,6 +292,8 @@ class EarlyStopping(Counting):
         return f"Stopped at {self._when(last.epoch, last.step)}: {self.monitor} {cause}."
 
     def _what(self) -> str:
+        if self._best is None and self.epoch < self.start_from_epoch:
+            return f"Kept the last weights, since `start_from_epoch` is {self.start_from_epoch}."
         if self._best is None:
             return "No finite result exists to restore."
         best = f"{self._when(self._best.epoch, self._best.step)} ({self.monitor} {self.best:.4g})"

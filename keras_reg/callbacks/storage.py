@@ -1,5 +1,6 @@
 """Where early stopping keeps its progress and weights, and how it finds them again."""
 
+import dataclasses
 import uuid
 from pathlib import Path
 from urllib.parse import quote
@@ -21,28 +22,39 @@ def _beside(path: Path | None, suffix: str) -> Path | None:
 
 
 class Storage:
-    """The progress, best weights and initial weights of a run that begins or resumes at `epoch`."""
+    """The progress, best weights and initial weights of a run that begins or resumes at `epoch`.
+
+    It goes on from `previous`, the callback's last run, if that began earlier and had the
+    same model and optimizer.
+    """
 
     def __init__(
         self,
         model: keras.Model,
         monitor: str,
         epoch: int,
-        steps_per_epoch: int | None,
+        batch_size: int | None,
         filepath: Path | None,
         backup: Backup | None,
         with_optimizer: bool,
+        previous: "Storage | None",
     ) -> None:
         self.model, in_backup = model, _in_backup(monitor, filepath, backup)
+        self._optimizer = model.optimizer
+        if previous is not None and not previous.leads_to(model, epoch):
+            previous = None
         # Progress lasts as long as the backup, or without one until the run has ended.
         self._outlives_run = in_backup is not None
         self._path = _beside(in_backup or filepath, ".progress.json")
         path = filepath or in_backup
         if self._path and self._path.exists() and (in_backup or epoch):
             self.progress, self.resumed = Progress.read(self._path), True
+        elif previous is not None:
+            self.progress = dataclasses.replace(previous.progress, evaluations=[])
+            self.resumed = False
         else:
             rates = [float(rate.numpy()) for rate in state.learning_rates(model)]
-            self.progress = Progress(uuid.uuid4().hex, monitor, epoch, steps_per_epoch, rates)
+            self.progress = Progress(uuid.uuid4().hex, monitor, epoch, batch_size, rates)
             self.resumed = False
         run, in_memory = self.progress.run, filepath is None
         self.best = Snapshot(model, run, path, in_memory, with_optimizer)
@@ -53,10 +65,18 @@ class Storage:
         for snapshot in (self.best, self.initial):
             if snapshot.path and snapshot.path.exists():
                 snapshots.read_note(snapshot.path)  # What is not ours is never overwritten.
-        # TensorFlow makes the weights of an unbuilt model within its first step.
-        if model.built:
+        if previous is not None:
+            for new, old in ((self.initial, previous.initial), (self.best, previous.best)):
+                if old.taken:
+                    new.take_from(old, self.progress.best if new is self.best else None)
+        elif model.built:  # TensorFlow makes the weights of an unbuilt model within its first step.
             self.initial.take()
         self.save()
+
+    def leads_to(self, model: keras.Model, epoch: int) -> bool:
+        """Whether a `fit` of `model` that begins at `epoch` goes on with this run."""
+        same = model is self.model and model.optimizer is self._optimizer
+        return same and epoch > self.progress.first_epoch
 
     def _resume(self, monitor: str, epoch: int) -> None:
         progress = self.progress

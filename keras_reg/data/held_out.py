@@ -27,6 +27,9 @@ def source(name: str, data: Any, batch_size: int | None) -> sources.Source:
     """`sources.find`, for an argument that must hold targets. Arrays are shuffled."""
     expected = "`(x, y)`, `(x, y, sample_weight)`, or a dataset of such batches"
     arrays = sources.is_arrays(data)
+    if hasattr(data, "shape") or isinstance(data, Iterator):
+        kind = f"one array of shape {data.shape}" if arrays else "an iterator, which ends for good"
+        raise ValueError(f"`{name}` must be {expected}. Received: {kind}.")
     try:
         found = sources.find(data, batch_size if arrays else None, None)
     except ValueError as error:

@@ -91,8 +91,12 @@ class Measures:
             try:
                 self.output, self.scores = output, scores.read(output)
                 break
-            except scores.NotClasses:
-                continue
+            except scores.NotClasses as error:
+                loss = output.loss.get("name", "")
+                if "categorical" in loss.lower() or loss == "smoothed_crossentropy":
+                    raise ValueError(
+                        f"`{name}` must hold classes from 0 up, as {loss} needs. Received: {error}."
+                    ) from None
         self.count = sum(len(batch[1]) for batch in self.output.batches)
         self.one_of_several = len(outputs) > 1
 

@@ -23,7 +23,7 @@ _MOST_NAMED, _MOST_CLASSES = 30, 10
 def plot_learning_curves(history: Any, name: str = "loss", *, ax: "Axes | None" = None) -> "Axes":
     """A result in training and in validation, by epoch, with the epoch that was restored."""
     curves = Curves.of(history)
-    checks.choice("name", name, [key.removeprefix("val_") for key in curves.results])
+    checks.choice("name", name, dict.fromkeys(key.removeprefix("val_") for key in curves.results))
     ax = drawing.axes(ax)
     for key, label, colour in (
         (name, "Training batches", "C0"),

@@ -31,6 +31,11 @@ class Report:
     regularizers: list[Entry]
     path: Path
 
+    @property
+    def error_name(self) -> str:
+        """What the errors measure."""
+        return "Mean squared error" if self.ece is None else "Error"
+
     def spell(self, error: float) -> str:
         """An error as text."""
         return f"{error:.4g}" if self.ece is None else f"{error:.2%}"
@@ -40,7 +45,7 @@ class Report:
         return "\n".join(
             [
                 f"Verdict: {self.verdict}; {self.reason}.",
-                f"Error: {self.spell(self.train_error)} on clean training data, "
+                f"{self.error_name}: {self.spell(self.train_error)} on clean training data, "
                 f"{self.spell(self.validation_error)} on validation data."
                 + ("" if self.ece is None else f" ECE: {self.ece:.2%}."),
                 f"In force: {kinds or 'no regularizer'}.",
@@ -119,8 +124,7 @@ def _findings(found: Report, seen: Measures, unseen: Measures) -> Iterator[str]:
     )
     both = (seen, unseen)
     errors = [part.errors.mean for part in both]
-    name = "Mean squared error" if found.ece is None else "Error"
-    rows = [[name, *map(found.spell, (*errors, errors[1] - errors[0]))]]
+    rows = [[found.error_name, *map(found.spell, (*errors, errors[1] - errors[0]))]]
     if found.ece is not None:
         losses = [part.crossentropy() for part in both]
         rows.append(["Crossentropy", *(f"{v:.3f}" for v in (*losses, losses[1] - losses[0]))])

@@ -63,13 +63,15 @@ def continuous(model: keras.Model, x: Any) -> list[bool]:
 
 
 def loss_config(model: keras.Model, path: masks.Path) -> dict[str, Any]:
-    """The arguments of the compiled loss for the target at `path`, if that is a `keras.Loss`."""
+    """The arguments of the compiled loss for the target at `path`, or its name alone."""
     losses = dict(keras.tree.flatten_with_path(getattr(model, "loss", None)))
     # Targets and losses may each go by position or by name.
     twins = [((i,), (name,)) for i, name in enumerate(getattr(model, "output_names", None) or ())]
     paths = next((pair for pair in twins if (path or (0,)) in pair), (path,))
     loss = next((losses[p] for p in (*paths, ()) if p in losses), None)
-    return loss.get_config() if isinstance(loss, keras.Loss) else {}
+    if isinstance(loss, keras.Loss):
+        return dict(loss.get_config())
+    return {"name": loss if isinstance(loss, str) else getattr(loss, "__name__", "")}
 
 
 def _ignored_class(model: keras.Model, path: masks.Path) -> int | None:
