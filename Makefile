@@ -3,7 +3,7 @@ BACKENDS ?= tensorflow jax torch
 KERAS_BACKEND ?= jax
 DEMO := .venv-demo-$(KERAS_BACKEND)
 
-.PHONY: demo test test-oldest test-keras-cv lint bench
+.PHONY: demo test test-oldest test-gpu test-keras-cv lint bench bench-gpu
 
 demo: $(DEMO)/installed
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python examples/quickstart.py $(ARGS)
@@ -13,10 +13,13 @@ test: lint
 # The lowest Keras that pyproject.toml declares, with keras-hub beside it.
 test-oldest: VENV = .venv-oldest
 test-oldest: .venv-oldest/installed
-test test-oldest:
+test-gpu: VENV = .venv-gpu
+test-gpu: FLAGS = --gpu
+test-gpu: .venv-gpu/installed
+test test-oldest test-gpu:
 	set -e; for backend in $(BACKENDS); do \
 		echo "Testing on $$backend"; \
-		KERAS_BACKEND=$$backend $(VENV)/bin/pytest -q -n 2 --dist worksteal $(ARGS); \
+		KERAS_BACKEND=$$backend $(VENV)/bin/pytest -q -n 2 --dist worksteal $(FLAGS) $(ARGS); \
 	done
 
 # keras-cv 0.9 does not import on current Keras, so it writes its results from an older one.
@@ -37,16 +40,24 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-bench: .venv/installed
+bench: VENV = .venv
+bench: .venv/bench
+bench-gpu: VENV = .venv-gpu
+bench-gpu: FLAGS = --gpu
+bench-gpu: .venv-gpu/installed
+bench bench-gpu:
 	set -e; for backend in $(BACKENDS); do \
-		KERAS_BACKEND=$$backend .venv/bin/python -m benchmarks.run $(ARGS); \
+		KERAS_BACKEND=$$backend $(VENV)/bin/python -m benchmarks.run $(FLAGS) $(ARGS); \
 	done
 
 .venv/installed: EXTRAS = dev
+.venv/bench: EXTRAS = dev,bench
+.venv-gpu/installed: EXTRAS = dev,bench
+.venv-gpu/installed: PINS = "jax[cuda12]" "tensorflow[and-cuda]"
 $(DEMO)/installed: EXTRAS = $(KERAS_BACKEND),demo
 .venv-oldest/installed: EXTRAS = dev
 .venv-oldest/installed: PINS = keras==3.15.0 keras-hub
-.venv/installed .venv-oldest/installed $(DEMO)/installed: pyproject.toml
+.venv/installed .venv/bench .venv-gpu/installed .venv-oldest/installed $(DEMO)/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[$(EXTRAS)]" $(PINS)
 	touch $@

@@ -5,19 +5,15 @@ from pathlib import Path
 
 import keras
 
-BACKEND = keras.backend.backend()
+from keras_reg.backend import on_gpu
+
+BACKEND, GPU = keras.backend.backend(), on_gpu()
 if BACKEND == "jax":
     import jax
-
-    GPU = jax.default_backend() == "gpu"
 elif BACKEND == "tensorflow":
     import tensorflow as tf
-
-    GPU = bool(tf.config.get_visible_devices("GPU"))
 else:
     import torch
-
-    GPU = keras.ops.zeros(1).is_cuda
 
 
 def wait(result):

@@ -27,8 +27,8 @@ def calibrate(
 ) -> keras.Model:
     """Returns the stripped model with its logits divided by the T that best fits held-out data.
 
-    T minimizes the crossentropy. The result is made of stock layers, shares its weights
-    with `model`, predicts the same classes, and gives logits or probabilities as it does.
+    At T the mean confidence equals the accuracy. The result is made of stock layers, shares its
+    weights with `model`, predicts the same classes, and gives logits or probabilities as it does.
     1 / T is the `scale` of its layer `"temperature"`, or `"OUTPUT_temperature"` among several.
 
     Args:
@@ -83,17 +83,16 @@ def calibrate(
 
 
 def _inverse_temperature(found: Scores) -> float:
-    """The crossentropy is convex in 1 / T, so this bisects its slope."""
-    z, target = found.logits, found.target_logits
+    """Confidence rises with 1 / T, so this bisects."""
+    z, accuracy = found.logits, found.mean(found.correct)
     if found.correct.min() == 1:
         # With no error to learn from, T would be 0. Expect one in n + 2, as Laplace's rule does.
-        target = np.partition(z, -2, 1)[:, -2].clip(-1e4) / (len(z) + 2)
+        accuracy = 1 - 1 / (len(z) + 2)
     low, high = -math.log(_HOTTEST), math.log(_HOTTEST)
     for _ in range(24):
         middle = (low + high) / 2
-        p = np.exp(z * math.exp(middle))
-        slope = found.mean(np.einsum("nk,nk->n", p, z) / p.sum(1) - target)
-        low, high = (low, middle) if slope > 0 else (middle, high)
+        confidence = found.mean(1 / np.exp(z * math.exp(middle)).sum(1))
+        low, high = (low, middle) if confidence > accuracy else (middle, high)
     return math.exp((low + high) / 2)
 
 

@@ -15,7 +15,7 @@ def invalid(name: str, expected: str, value: object) -> ValueError:
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+    return value.item() if isinstance(value, (np.generic, np.ndarray)) and not value.ndim else value
 
 
 def number(name: str, value: Any, interval: str = "(-inf, inf)", alternative: str = "") -> float:
@@ -61,7 +61,7 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 def sequence(value: Any) -> tuple[Any, ...]:
     """The items of a list, tuple or array; anything else is one item."""
     value = _plain(value)
-    return tuple(value) if isinstance(value, list | tuple | np.ndarray) else (value,)
+    return tuple(value) if isinstance(value, (list, tuple, np.ndarray)) else (value,)
 
 
 def bounds(name: str, value: Any, interval: str, centre: float | None = None) -> tuple[float, ...]:

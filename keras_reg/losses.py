@@ -132,7 +132,7 @@ class SmoothedCrossentropy(_Smoothed):
             raise checks.invalid(
                 "class_weight", f"weights for {classes} classes", self.class_weight
             )
-        return ops.convert_to_tensor(np.array(weights, self.dtype), self.dtype)
+        return ops.constant(tuple(weights), self.dtype)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
         labels = self._labels(y_true, y_pred.shape)

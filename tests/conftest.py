@@ -2,6 +2,7 @@ import os
 
 # Before Keras is imported. GPUs otherwise multiply float32 at a lower precision.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The models are tiny, so XLA spends longer optimizing them than they take to run.
@@ -14,9 +15,17 @@ import keras
 import numpy as np
 import pytest
 
+from keras_reg.backend import on_gpu
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the long tests")
+    parser.addoption("--gpu", action="store_true", help="fail unless the backend uses a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu") and not on_gpu():
+        raise pytest.UsageError(f"--gpu was given, but {keras.backend.backend()} finds no GPU")
 
 
 def pytest_runtest_setup(item):

@@ -15,9 +15,9 @@ JIT = BACKEND != "torch"
 tensor = keras.ops.convert_to_tensor
 
 
-def slow_except_on(backend):
+def slow_except_on(*backends):
     """For a long test whose pieces other tests cover on every backend."""
-    return (lambda test: test) if backend == BACKEND else pytest.mark.slow
+    return (lambda test: test) if BACKEND in backends else pytest.mark.slow
 
 
 def array(x):

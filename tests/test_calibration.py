@@ -81,12 +81,10 @@ def test_ece_in_a_compiled_mixed_fit_is_saved_and_can_be_monitored(rng, policy, 
 
 
 def best_scale(logits, ids):
-    def loss(scale):
-        return -np.take_along_axis(
-            special.log_softmax(scale * logits, -1), ids[..., None], -1
-        ).mean()
-
-    return optimize.minimize_scalar(loss, bounds=(0.01, 100), options={"xatol": 1e-8}).x
+    accuracy = np.mean(logits.argmax(-1) == ids)
+    return optimize.brentq(
+        lambda scale: special.softmax(scale * logits, -1).max(-1).mean() - accuracy, 0.01, 100
+    )
 
 
 class Subclassed(keras.Model):

@@ -10,10 +10,12 @@ from keras_reg.backend.devices import (
     unsharded,
 )
 from keras_reg.backend.execution import (
+    branches_are_free,
     calls_dominate,
     compiled,
     in_blocks,
     like_rows,
+    on_gpu,
     paste_boxes,
     resize_boxes,
     shapes_are_free,
@@ -51,6 +53,7 @@ __all__ = [
     "Tensor",
     "agreed",
     "bilinear",
+    "branches_are_free",
     "by_shard",
     "calls_dominate",
     "compiled",
@@ -60,6 +63,7 @@ __all__ = [
     "keeping_mode",
     "kth_largest",
     "like_rows",
+    "on_gpu",
     "ops",
     "optimizer_value",
     "outside_traces",

@@ -24,8 +24,7 @@ def compiled(function: Function) -> Function:
     """Runs `function` as one XLA program on JAX and TensorFlow, whether or not its caller is.
 
     Positional arguments are tensors, or nests of them. Keyword arguments are
-    hashable constants, or tensors. Keep it off the path of gradients: inside a step that
-    TensorFlow compiles, differentiating through it makes XLA recompile each step.
+    hashable constants, or tensors.
     """
     if NAME == "torch":
         return function
@@ -38,10 +37,27 @@ def compiled(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*tensors: Any, **keywords: Any) -> Any:
+        if NAME == "tensorflow" and tf.__internal__.get_enclosing_xla_context():
+            # A gradient through a nested program would make XLA recompile each step.
+            return tf.autograph.experimental.do_not_convert(function)(*tensors, **keywords)
         varying = {k: keywords.pop(k) for k, v in list(keywords.items()) if ops.is_tensor(v)}
         return specialize(devices.mesh(), **keywords)(*tensors, **varying)
 
     return cast(Function, run)
+
+
+def on_gpu() -> bool:
+    """Whether the backend computes on a GPU, or any device but the CPU."""
+    if NAME == "torch":
+        return not ops.empty((), "int32").is_cpu
+    if NAME == "jax":
+        return bool(jax.default_backend() != "cpu")
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def branches_are_free(x: Tensor) -> bool:
+    """Whether a loop or switch may depend on values, without a wait or a break in the graph."""
+    return shapes_are_free(x) if NAME == "torch" else not on_gpu()
 
 
 def shapes_are_free(x: Tensor) -> bool:
@@ -90,9 +106,9 @@ def stored(x: Tensor) -> Tensor:
     On the CPU, XLA would compute it again, unvectorized, for each value that a gather reads,
     and it ignores an optimization barrier. It does not look through a scatter.
     """
-    if NAME == "jax" and jax.default_backend() == "cpu":
+    if NAME == "jax" and not on_gpu():
         return x.at[(jax.numpy.zeros(2, "int32"),) * x.ndim].add(0)
-    if NAME == "tensorflow" and not tf.config.get_visible_devices("GPU"):
+    if NAME == "tensorflow" and not on_gpu():
         return tf.tensor_scatter_nd_add(x, [[0] * len(x.shape)] * 2, tf.zeros(2, x.dtype))
     return x
 

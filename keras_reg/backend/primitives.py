@@ -24,7 +24,8 @@ _native: dict[str, Callable[..., Tensor]]
 #   take_subset(x, rows)        the same, for distinct rows
 #   add_rows(x, rows, updates)  x with updates added at distinct rows
 #   count(ids, size)            how often each id occurs
-# and pad_with(x, widths, value), which pads with a constant of any dtype.
+# pad_with(x, widths, value) pads with a constant of any dtype, and constant(values, dtype)
+# makes a tensor from tuples.
 if NAME == "jax":
     import jax
 
@@ -80,6 +81,17 @@ elif NAME == "torch":
             return b + (a - b) * condition  # Vectorized, which `torch.where` is not.
         return torch.where(condition, a, b)
 
+    @functools.lru_cache(maxsize=1024)
+    @torch.inference_mode(False)
+    def _kept(values: tuple[Any, ...], dtype: str, device: torch.device) -> Tensor:
+        return keras.ops.convert_to_tensor(values, dtype)
+
+    def _constant(values: tuple[Any, ...], dtype: str) -> Tensor:
+        # Each copy to a GPU would wait for the work that is queued there.
+        if torch.compiler.is_compiling():
+            return keras.ops.convert_to_tensor(values, dtype)
+        return _kept(values, dtype, keras.ops.empty((), "int32").device)
+
     def _pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
         return torch.nn.functional.pad(x, sum(widths[::-1], ()), value=value)
 
@@ -88,7 +100,9 @@ elif NAME == "torch":
         "take_subset": lambda x, rows: x.index_select(0, rows),
         "add_rows": lambda x, rows, updates: x.index_add(0, rows, updates),
         "count": _torch_count,
+        "segment_sum": lambda x, ids, size: x.new_zeros(size).index_add_(0, ids, x),
         "cast": _cast,
+        "constant": _constant,
         "clip": torch.clamp,
         "argsort": lambda x, axis=-1: x.argsort(axis).int(),
         "stop_gradient": torch.Tensor.detach,
@@ -126,6 +140,7 @@ ABS_RISES_AT_ZERO = NAME == "jax"
 ops: Any = types.ModuleType("ops")
 vars(ops).update({k: v for k, v in vars(keras.ops).items() if not k.startswith("_")})
 ops.count = lambda ids, size: ops.segment_sum(ops.ones_like(ids), ids, size)
+ops.constant = keras.ops.convert_to_tensor
 vars(ops).update(_native)
 
 

@@ -57,8 +57,8 @@ def on_scale(function: Callable[[Tensor], Tensor], images: Tensor, bounds: Bound
     dtype = dtype_of(images)
     if bounds == ((0,), (255,)) and dtype in ("uint8", "float32"):
         return function(images)
-    black = ops.array(bounds[0], "float32")
-    unit = (ops.array(bounds[1], "float32") - black) / 255.0
+    black = ops.constant(bounds[0], "float32")
+    unit = (ops.constant(bounds[1], "float32") - black) / 255.0
     return to_dtype(function((ops.cast(images, "float32") - black) / unit) * unit + black, dtype)
 
 
@@ -145,7 +145,7 @@ class ImageLayer(RandomLayer):
             raise checks.invalid("images", "one tensor", type(images).__name__)
         axes = self.axes(images.shape)
         size = {"c": 1, **dict(zip(axes, images.shape, strict=True))}
-        if math.prod(n for n in size.values() if isinstance(n, int)) > _MAX_VALUES or (
+        if math.prod([n for n in size.values() if isinstance(n, int)]) > _MAX_VALUES or (
             0 in size.values()
         ):
             raise ValueError(

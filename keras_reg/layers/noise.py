@@ -1,6 +1,5 @@
 """Layers that add noise to activations or weights, or drop parts of a feature map."""
 
-import types
 from typing import Any
 
 import keras
@@ -176,6 +175,12 @@ class DropBlock(RandomLayer):
         return input_shape
 
 
+class _Kept:
+    """Holds tensors where Keras does not track them."""
+
+    losses: Any = None
+
+
 @register
 class WeightNoise(WrappingLayer):
     """Runs `layer` in training with N(0, stddev²) added to each of its trainable weights.
@@ -203,7 +208,7 @@ class WeightNoise(WrappingLayer):
         # Under a mixed policy it would read the weights in half precision, and lose the noise.
         super().__init__(seed, **{**kwargs, "dtype": "float32", "autocast": False})
         self.layer = checks.layer("layer", layer)
-        self._last = types.SimpleNamespace()
+        self._last = _Kept()
         self.stddev = schedules.check("stddev", stddev)
         if any(
             isinstance(part, keras.layers.TorchModuleWrapper) for part in inspection.walk(layer)

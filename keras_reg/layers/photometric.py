@@ -120,8 +120,8 @@ def _erase(
     chosen = found & (random.uniform(random.child_key(key, 0), (batch, 1, 1, 1)) < prob)
     box = box._replace(height=ops.where(chosen, box.height, 0.0))
     if fill is not None:
-        return geometry.paste(images, box, ops.array(fill, "float32"))
-    low, high = (backend.like_rows(ops.array(bound, "float32"), images) for bound in bounds)
+        return geometry.paste(images, box, ops.constant(fill, "float32"))
+    low, high = (backend.like_rows(ops.constant(bound, "float32"), images) for bound in bounds)
 
     def noise(x: Tensor, rows: Tensor) -> Tensor:
         u = random.to_uniform(random.bits(random.child_key(key, 1), ops.shape(x), rows[:1]))

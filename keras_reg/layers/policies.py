@@ -5,8 +5,6 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from keras_reg import backend, checks, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.layers import tables
@@ -14,6 +12,7 @@ from keras_reg.layers.base import register
 from keras_reg.layers.images import (
     INTERPOLATIONS,
     Bounds,
+    Channels,
     ImageLayer,
     Result,
     channel_values,
@@ -88,10 +87,11 @@ class PolicyLayer(ImageLayer):
     def _scale(self, images: Tensor) -> dict[str, Any]:
         """The images' range, and how to sample them once they lie between 0 and 255."""
         low, high = bounds = self.bounds(images.shape[-1], dtype_of(images))
-        fill = [0.0]
+        fill: Channels = (0.0,)
         if self.fill_value is not None:
-            fill = (np.subtract(self.fill_value, low) * 255 / np.subtract(high, low)).tolist()
-        return {"bounds": bounds, "how": Sampling(self.interpolation, "constant", tuple(fill))}
+            parts = [tuple(p) * (images.shape[-1] // len(p)) for p in (self.fill_value, low, high)]
+            fill = tuple((v - a) * 255 / (b - a) for v, a, b in zip(*parts, strict=True))
+        return {"bounds": bounds, "how": Sampling(self.interpolation, "constant", fill)}
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `policy.draw`."""
@@ -160,7 +160,7 @@ class RandAugment(PolicyLayer):
         return {
             "magnitude": self.read(self.magnitude, 1.0),
             "stddev": self.magnitude_stddev,
-            "prob": None if isinstance(self.prob, float | Mapping) else self.read(self.prob, 1.0),
+            "prob": None if isinstance(self.prob, (float, Mapping)) else self.read(self.prob, 1.0),
         }
 
 

@@ -1,7 +1,6 @@
 """What layers share that pass their call arguments on to another layer."""
 
 import inspect
-import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -56,7 +55,7 @@ class WrappingLayer(RandomLayer):
         options: Any = None,
         training: Any = None,
         mask: Any = None,
-        call: Callable[..., Any] = operator.call,
+        call: Callable[..., Any] = lambda layer, /, *args, **kwargs: layer(*args, **kwargs),
     ) -> Any:
         """`call(layer, *arguments)` for the wrapped layer, with the arguments as given."""
         keywords = {**(tensors or {}), **(options or {})}

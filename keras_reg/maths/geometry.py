@@ -59,7 +59,7 @@ def pad(images: Tensor, rows: int, columns: int, fill: tuple[float, ...]) -> Ten
     if len(set(fill)) == 1:
         return ops.pad_with(images, widths, fill[0])
     inside = ops.pad(ops.ones((1, *ops.shape(images)[1:3], 1)), widths) > 0
-    colour = ops.cast(ops.array(fill, "float32"), images.dtype)
+    colour = ops.cast(ops.constant(fill, "float32"), images.dtype)
     return ops.where(inside, ops.pad(images, widths), colour)
 
 
@@ -80,7 +80,7 @@ def sample(images: Tensor, y: Tensor, x: Tensor, how: Sampling) -> Tensor:
     """Reads each image at the positions `y` and `x`, which broadcast."""
     height, width = map(as_float, ops.shape(images)[1:3])
     mode, smooth = how.fill_mode, how.interpolation == "bilinear"
-    fill = ops.array(how.fill, "float32") if mode == "constant" and any(how.fill) else None
+    fill = ops.constant(how.fill, "float32") if mode == "constant" and any(how.fill) else None
     if smooth and mode in backend.BILINEAR_MODES:
         return to_dtype(backend.bilinear(widen(images), y, x, mode, fill), dtype_of(images))
     y, x = _fold(y, height, mode), _fold(x, width, mode)
@@ -100,7 +100,7 @@ def sample(images: Tensor, y: Tensor, x: Tensor, how: Sampling) -> Tensor:
         return _read(framed, _index(framed, y, x))
     within = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     index = backend.stored(ops.where(within, _index(images, y, x), -1))
-    outside = ops.cast(ops.array(how.fill, "float32"), images.dtype)
+    outside = ops.cast(ops.constant(how.fill, "float32"), images.dtype)
     return ops.where(index < 0, outside, _read(images, ops.maximum(index, 0)))
 
 

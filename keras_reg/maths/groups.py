@@ -87,7 +87,7 @@ def split(
         ops.take_rows(order, (starts[job : job + 1] + ops.arange(size, dtype="int32")) % batch)
         for job, size in enumerate(capacities)
     ]
-    bases = ops.convert_to_tensor([0, *itertools.accumulate(capacities[:-1])], "int32")
+    bases = ops.constant((0, *itertools.accumulate(capacities[:-1])), "int32")
     return slots, ops.argsort(order) + ops.take_rows(bases - starts, choice)
 
 

@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import geometry, groups, operations, random
@@ -48,10 +46,17 @@ def _table(tables: Sequence[Entries]) -> Tensor:
     for entries in tables:
         index = {name: i for i, name in enumerate(names(entries))}
         rows += [
-            (index[name], index["identity"], low, high - low, p, operations.OPERATIONS[name].signed)
+            (
+                index[name],
+                index["identity"],
+                low,
+                high - low,
+                p,
+                operations.OPERATIONS[name].signed * 1,
+            )
             for name, low, high, p in entries
         ]
-    return ops.convert_to_tensor(np.array(rows, "float32"))
+    return ops.constant(tuple(rows), "float32")
 
 
 def draw(

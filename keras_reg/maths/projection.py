@@ -2,6 +2,7 @@
 
 from keras_reg import backend
 from keras_reg.backend import Tensor, ops
+from keras_reg.maths.tensors import dtype_of
 
 
 @backend.compiled
@@ -16,9 +17,13 @@ def l1_ball(rows: Tensor, *, radius: float) -> Tensor:
     """The nearest rows with ‖row‖₁ ≤ radius: a soft threshold at the level that spends it all.
 
     Newton's method on that level (Michelot, 1986) rises to it exactly, in about
-    ten passes. A sort takes far longer.
+    ten passes. On a CPU, a sort takes far longer.
     """
     size = ops.abs(rows)
+    if not backend.branches_are_free(rows):
+        spent = ops.cumsum(-ops.sort(-size), 1) - radius
+        levels = spent / ops.arange(1, rows.shape[1] + 1, dtype=dtype_of(rows))
+        return ops.sign(rows) * ops.relu(size - ops.relu(ops.max(levels, 1, True)))
 
     def refine(level: Tensor, moved: Tensor) -> tuple[Tensor, Tensor]:
         count = ops.sum(ops.cast(size > level, rows.dtype), 1, keepdims=True)

@@ -33,8 +33,8 @@ def child_seed(seed: int, label: object) -> int:
 def child_key(key: Tensor, index: int) -> Tensor:
     """A key for the same step, whose draws are unrelated to those of `key` or any other index."""
     # Multiplied, so that the child of a child is not the key itself.
-    factor = ops.convert_to_tensor([_GOLDEN, 1], "int32")
-    return (key ^ ops.convert_to_tensor([child_seed(0, index), 0], "int32")) * factor
+    factor = ops.constant((_GOLDEN, 1), "int32")
+    return (key ^ ops.constant(((index + 1) * _MIX_1 % 2**31, 0), "int32")) * factor
 
 
 def replica_key(key: Tensor) -> Tensor:
@@ -42,9 +42,7 @@ def replica_key(key: Tensor) -> Tensor:
     replica = backend.replica()
     if replica is None:
         return key
-    mixed = ops.convert_to_tensor([_MIX_2, 0], "int32") * ops.cast(
-        ops.convert_to_tensor(replica), "int32"
-    )
+    mixed = ops.constant((_MIX_2, 0), "int32") * ops.cast(ops.convert_to_tensor(replica), "int32")
     return key ^ _fold(mixed, 15)
 
 

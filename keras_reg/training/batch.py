@@ -14,7 +14,6 @@ from keras_reg.layers.images import ImageLayer
 from keras_reg.layers.manifold import ManifoldMixUp
 from keras_reg.layers.mixing import is_blendable
 from keras_reg.maths.tensors import dtype_of, is_float, same_shape
-from keras_reg.training.labels import Noise
 from keras_reg.training.mixed import MixedTarget
 
 
@@ -103,7 +102,7 @@ def prepare(regularized: keras.Model, steps: Sequence[chain.Step], data: Any) ->
         x, mix, grid = layer.mix_inputs(x, blendable)
         x = undo(x)
 
-    def mark(target: Tensor, noisy: Noise | None) -> MixedTarget | None:
+    def mark(target: Tensor, noisy: Any) -> Any:
         if target is None:
             return None
         start = None if grid is None else layer.target_start(target, grid, not is_float(target))

@@ -22,25 +22,23 @@ class Overrides:
 
     def __init__(self) -> None:
         self._users = 0
-        self._saved: list[tuple[dict[str, Any], str, Any]] = []
+        self._saved: list[tuple[keras.Layer, str, Any]] = []
 
     def enter(self, changes: Sequence[tuple[keras.Layer, str, Any]]) -> None:
         self._users += 1
         if self._users == 1:
-            self._saved = [
-                (vars(layer), name, vars(layer).get(name, self)) for layer, name, _ in changes
-            ]
+            self._saved = [(layer, name, vars(layer).get(name, self)) for layer, name, _ in changes]
             for layer, name, value in changes:
-                vars(layer)[name] = value
+                object.__setattr__(layer, name, value)
 
     def leave(self) -> None:
         self._users -= 1
         if self._users == 0:
-            for attributes, name, value in self._saved:
+            for layer, name, value in self._saved:
                 if value is self:
-                    del attributes[name]
+                    object.__delattr__(layer, name)
                 else:
-                    attributes[name] = value
+                    object.__setattr__(layer, name, value)
 
 
 class Network:

@@ -1,7 +1,7 @@
 """The loss of a regularized model, in its two parts."""
 
 import contextlib
-import types
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +11,14 @@ from keras_reg import backend, schedules
 from keras_reg.backend import Tensor, ops
 from keras_reg.training import batch
 from keras_reg.training.penalties import Penalties
+
+
+@dataclasses.dataclass
+class _Objective:
+    penalty: Tensor | None = None
+    other_losses: list[Tensor] | None = None
+    penalized: bool = False
+    evaluating: bool = False
 
 
 class PenalizedModel(keras.Model):
@@ -23,9 +31,7 @@ class PenalizedModel(keras.Model):
         self.projections = list(penalties.projections)
         self.data_loss_tracker = keras.metrics.Mean(name="data_loss")
         self.penalty_tracker = keras.metrics.Mean(name="penalty")
-        self._objective = types.SimpleNamespace(
-            penalty=None, other_losses=None, penalized=False, evaluating=False
-        )
+        self._objective = _Objective()
 
     def test_step(self, *args: Any) -> Any:
         with schedules.at(0), self._evaluating():
@@ -58,7 +64,7 @@ class PenalizedModel(keras.Model):
         return others if penalty is None else [*others, penalty]
 
     def _split_losses(self) -> tuple[list[Tensor], Tensor | None]:
-        terms = list(super().losses)
+        terms = list(keras.Model.losses.fget(self))  # `torch.compile` cannot read it on `super()`.
         # On JAX, Keras reads `losses` after the forward pass and hands the result back here.
         if terms and terms[-1] is self._objective.penalty:
             return terms[:-1], terms[-1]
