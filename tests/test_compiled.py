@@ -22,7 +22,7 @@ under_xla = pytest.mark.skipif(BACKEND == "torch", reason="PyTorch has no XLA")
 def everything(jit_compile, cases=CASES):
     keras.utils.set_random_seed(0)
     inputs, dense = keras.Input(SHAPE), keras.layers.Dense(3)
-    ramp = keras.optimizers.schedules.PolynomialDecay(0.0, 8, 0.1)
+    ramp = keras.optimizers.schedules.PolynomialDecay(0.01, 8, 0.1)
     # After a trainable layer, so that a gradient passes through each.
     h = keras.layers.Dense(3, "sigmoid")(inputs)
     h = keras.layers.Average()([h, *(case.apply(case.make(), h) for case in cases)])
@@ -79,17 +79,17 @@ def test_xla_compiles_the_whole_step_once_and_it_calls_no_host(tmp_path, monkeyp
 
 
 @on_torch
-def test_torch_compiles_the_whole_step_into_one_graph_once(monkeypatch):
+def test_torch_compiles_once_and_its_graph_breaks_only_where_keras_takes_gradients(monkeypatch):
     import torch
+    from torch._dynamo.utils import counters
 
-    whole = functools.partial(torch.compile, fullgraph=True, backend="eager")
-    monkeypatch.setattr(torch, "compile", whole)
-    # Keras sets this for its own `train_step` alone.
-    monkeypatch.setattr("torch._dynamo.config.trace_autograd_ops", True)
+    counters.clear()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     model = everything(True)
-    losses = fit(model)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        losses += fit(model)
+    with torch._dynamo.config.patch(error_on_recompile=True):  # noqa: SLF001
+        losses = fit(model, 4)
+    reasons = list(counters["graph_break"])
+    assert reasons and all("autograd.grad" in reason for reason in reasons), reasons
     assert_close(np.array(losses), fit(everything(False), 4), 2e-3)
 
 

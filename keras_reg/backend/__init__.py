@@ -20,6 +20,7 @@ from keras_reg.backend.execution import (
     resize_boxes,
     shapes_are_free,
     stored,
+    torch_compiling,
     with_operators,
 )
 from keras_reg.backend.primitives import (
@@ -80,6 +81,7 @@ __all__ = [
     "shards",
     "shrink",
     "stored",
+    "torch_compiling",
     "unsharded",
     "with_operators",
 ]

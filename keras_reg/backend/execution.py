@@ -46,6 +46,11 @@ def compiled(function: Function) -> Function:
     return cast(Function, run)
 
 
+def torch_compiling() -> bool:
+    """Whether `torch.compile` is tracing."""
+    return NAME == "torch" and torch.compiler.is_compiling()
+
+
 def on_gpu() -> bool:
     """Whether the backend computes on a GPU, or any device but the CPU."""
     if NAME == "torch":

@@ -183,6 +183,10 @@ class _Run(keras.Layer):
         super().__init__(**kwargs)
         self.built = self.supports_masking = True
 
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.built = True
+
     def call(self, *tensors: Tensor, function: Callable[..., Tensor]) -> Tensor:
         return function(*tensors)
 
@@ -240,7 +244,7 @@ def rewrite(
             v for v in [*(v for call in calls for v in call.inputs), *terms] if v.call not in inside
         ]
         inputs = list(dict.fromkeys([shortcut, *given]))
-        branch = _sum_of(as_function(calls, inputs, terms), join)
+        branch = _sum_of(as_function(calls, inputs, terms), [v.shape for v in terms], join)
         if shortcut.shape[0] is None:
             dtype = join.outputs[0].dtype
             made.append(StochasticBlock(_Run(autocast=False), rate, dtype=dtype))
@@ -253,9 +257,12 @@ def rewrite(
     return made
 
 
-def _sum_of(terms: Callable[..., list[Tensor]], join: Call) -> Callable[..., Tensor]:
+def _sum_of(
+    terms: Callable[..., list[Tensor]], shapes: list[Any], join: Call
+) -> Callable[..., Tensor]:
     is_layer = isinstance(join.op, keras.Layer)
     add = keras.layers.Add(dtype=join.outputs[0].dtype)
+    add.build(shapes)
 
     def branch(*tensors: Tensor) -> Tensor:
         each = terms(*tensors)
@@ -282,6 +289,7 @@ class WholeLayer:
         branch = _Run(dtype=policy, autocast=layer.autocast)
         self.block = StochasticBlock(branch, block.rate, dtype=policy)
         self._subtract = keras.layers.Subtract(dtype=policy)
+        self._subtract.build([(None, 1)] * 2)  # Any two shapes of one rank.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         self.ran = True

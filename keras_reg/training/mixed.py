@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 
+from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import mixing
 from keras_reg.maths.tensors import per_sample, same_shape
@@ -101,7 +102,8 @@ class MixedLoss(keras.Loss):
         sides = y_true.sides(sample_weight)
         if len(sides) == 1:
             return self.loss(sides[0].target, y_pred, sides[0].weight)
-        if self._rank is None:
+        # Read while compiling, a remembered rank would make the second step compile again.
+        if backend.torch_compiling() or self._rank is None:
             self._rank = len(self._reduced_by(None)(y_true.y, y_pred).shape)
         if self._rank == 0:
             return self._on_blended_targets(y_true, sides, y_pred)

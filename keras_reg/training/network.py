@@ -27,7 +27,7 @@ class Overrides:
     def enter(self, changes: Sequence[tuple[keras.Layer, str, Any]]) -> None:
         self._users += 1
         if self._users == 1:
-            self._saved = [(layer, name, vars(layer).get(name, self)) for layer, name, _ in changes]
+            self._saved = [(layer, name, getattr(layer, name)) for layer, name, _ in changes]
             for layer, name, value in changes:
                 object.__setattr__(layer, name, value)
 
@@ -35,10 +35,7 @@ class Overrides:
         self._users -= 1
         if self._users == 0:
             for layer, name, value in self._saved:
-                if value is self:
-                    object.__delattr__(layer, name)
-                else:
-                    object.__setattr__(layer, name, value)
+                object.__setattr__(layer, name, value)
 
 
 class Network:
@@ -102,6 +99,8 @@ class Network:
             else:
                 own.become(layer, own.inputs)
         self.random_layers += depth.rewrite(graph, self.blocks, found)
+        for layer in self.random_layers:
+            layer.built = True  # Building within a step would break the graph of `torch.compile`.
 
     def __call__(self, inputs: Any, training: bool) -> Any:
         changes = [(layer, "activity_regularizer", w) for layer, w in self.penalties.watchers()]
