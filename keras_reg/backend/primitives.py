@@ -25,7 +25,9 @@ _native: dict[str, Callable[..., Tensor]]
 #   add_rows(x, rows, updates)  x with updates added at distinct rows
 #   count(ids, size)            how often each id occurs
 # pad_with(x, widths, value) pads with a constant of any dtype, and constant(values, dtype)
-# makes a tensor from tuples.
+# makes a tensor from tuples. Where XLA fuses, there are two loops over rows:
+#   map_rows(f, xs, dtype)      the stack of f(row)
+#   fold(f, x, xs)              x after x = f(x, row) for each
 if NAME == "jax":
     import jax
 
@@ -43,6 +45,8 @@ if NAME == "jax":
 
     _native = {
         "take_rows": _take,
+        "map_rows": lambda f, xs, dtype: jax.lax.map(f, xs),
+        "fold": lambda f, x, xs: jax.lax.scan(lambda *both: (f(*both), None), x, xs)[0],
         "pad_with": lambda x, widths, value: jax.numpy.pad(x, widths, constant_values=value),
         # Both directions are gathers, which XLA fuses; a scatter needs a buffer of its own.
         "take_subset": lambda x, rows: _linear(
@@ -57,6 +61,8 @@ elif NAME == "tensorflow":
 
     _native = {
         "take_rows": tf.gather,
+        "map_rows": lambda f, xs, dtype: tf.map_fn(f, xs, fn_output_signature=dtype),
+        "fold": lambda f, x, xs: tf.foldl(f, xs, x),
         "pad_with": lambda x, widths, v: tf.pad(x, widths, constant_values=tf.cast(v, x.dtype)),
         "take_subset": tf.gather,
         "add_rows": lambda x, rows, updates: tf.tensor_scatter_nd_add(x, rows[:, None], updates),

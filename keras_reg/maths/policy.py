@@ -33,6 +33,8 @@ class Round(NamedTuple):
 
 
 Entries = tuple[Entry, ...]
+#: The values in an image from which a switch for each is faster than groups.
+_LARGE = 2**13
 
 
 def names(entries: Entries) -> list[str]:
@@ -121,12 +123,9 @@ def _warp_each(
 
 def _round(
     images: Tensor, rows: Tensor | None, entries: Entries, drawn: Round, how: Sampling, skips: bool
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor]:
     """One round on samples that lie at `rows`. Returns the results, and the rows they lie at."""
     order, batch = names(entries), ops.shape(drawn.choice)[0]
-    if not backend.shapes_are_free(images) and isinstance(batch, int) and 3 * batch <= len(order):
-        # Most slots would be empty.
-        return _one_by_one(_in_order(images, rows), drawn, order, how), None
 
     def job(name: str, x: Tensor, slot: Tensor) -> Tensor:
         return operations.apply(name, x, ops.take_rows(drawn.amount, slot), how)
@@ -142,17 +141,32 @@ def _round(
     return groups.run(jobs, slots, images, rows), homes
 
 
-def _in_order(images: Tensor, rows: Tensor | None) -> Tensor:
-    return images if rows is None else ops.take_rows(images, rows)
+def _goes_one_by_one(images: Tensor) -> bool:
+    """Groups would be mostly empty slots in a tiny batch, and large images would leave the cache."""
+    batch, *sides = images.shape
+    large = None not in sides and math.prod(sides) >= _LARGE
+    return backend.FUSES and backend.branches_are_free(images) and (large or (batch or 5) <= 4)
 
 
-def _one_by_one(images: Tensor, drawn: Round, order: Sequence[str], how: Sampling) -> Tensor:
-    def augment(sample: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        image, choice, amount = sample[0][None], sample[1], sample[2][None]
-        branches = [functools.partial(operations.apply, op, image, amount, how) for op in order]
-        return ops.switch(choice, branches)[0]
+def _one_by_one(
+    images: Tensor, rows: Tensor, tables: Sequence[Entries], rounds: Sequence[Round], how: Sampling
+) -> Tensor:
+    """Takes each of `images[rows]` through all rounds, with a switch for each."""
+    order = names(sum(tables, ()))
+    choices = [
+        ops.take_rows(ops.constant(tuple(map(order.index, names(entries))), "int32"), drawn.choice)
+        for entries, drawn in zip(tables, rounds, strict=True)
+    ]
 
-    return ops.map(augment, (images, *drawn))
+    def step(image: Tensor, drawn: Sequence[Tensor]) -> Tensor:
+        jobs = [functools.partial(operations.apply, op, image, drawn[1][None], how) for op in order]
+        return ops.switch(drawn[0], jobs)
+
+    def augment(sample: Sequence[Tensor]) -> Tensor:
+        return ops.fold(step, ops.take_rows(images, sample[0][None]), sample[1:])[0]
+
+    amounts = ops.stack([drawn.amount for drawn in rounds], 1)
+    return ops.map_rows(augment, (rows, ops.stack(choices, 1), amounts), images.dtype)
 
 
 def apply(
@@ -163,11 +177,14 @@ def apply(
     skips: bool = False,
 ) -> Tensor:
     """Applies each round, drawn from its table. `skips` says that `draw` was given a `prob`."""
+    if _goes_one_by_one(images):
+        rows = ops.arange(ops.shape(images)[0], dtype="int32")
+        return _one_by_one(images, rows, tables, rounds, how)
     rows = None
     for entries, drawn in zip(tables, rounds, strict=True):
         # The images stay in the order of their groups between rounds, which saves a copy.
         images, rows = _round(images, rows, entries, drawn, how, skips)
-    return _in_order(images, rows)
+    return ops.take_rows(images, rows)
 
 
 @backend.compiled
@@ -185,6 +202,31 @@ def follow(
         if operations.moves(names(entries)[0]):
             masks = _warp_each(masks, drawn, names(entries), how, frame)
     return masks
+
+
+def _chains(
+    images: Tensor, rows: Tensor, entries: Entries, rounds: Sequence[Round], how: Sampling
+) -> Tensor:
+    """Takes `images[rows]` through rounds, each of which is drawn for some leading rows."""
+    counts = [ops.shape(drawn.choice)[0] for drawn in rounds]
+    if _goes_one_by_one(images):
+        identity = names(entries).index("identity")
+        padded = [
+            Round(
+                *(
+                    ops.pad_with(v, ((0, counts[0] - n), *[(0, 0)] * (len(v.shape) - 1)), identity)
+                    for v in drawn
+                )
+            )
+            for drawn, n in zip(rounds, counts, strict=True)
+        ]
+        return _one_by_one(images, rows, [entries] * len(rounds), padded, how)
+    finished = []
+    for drawn, going_on in zip(rounds, [*counts[1:], 0], strict=True):
+        images, rows = _round(images, rows, entries, drawn, how, False)
+        finished.append(ops.take_rows(images, rows[going_on:]))
+        rows = rows[:going_on]
+    return ops.concatenate(finished[::-1])
 
 
 def augmix(
@@ -205,18 +247,12 @@ def augmix(
     # The chains lie in random slots, deepest first, so each round runs on the leading rows.
     size = groups.ceil_div(batch * chains, kinds)
     slots = ops.argsort(random.bits(random.child_key(key, 0), (size * kinds,)))
-    x, rows, finished = images, slots % batch, []
-    for depth in range(1, depths[1] + 1):
-        count = ops.shape(rows)[0]
-        part = random.child_key(key, depth)
-        (drawn,) = draw(part, count, [entries], magnitude=severity, bins=math.inf)
-        x, homes = _round(x, rows, entries, drawn, how, False)
-        rows = ops.arange(count, dtype="int32") if homes is None else homes
-        if depth >= depths[0]:
-            going_on = size * (depths[1] - depth)
-            finished.append(ops.take_rows(x, rows[going_on:]))
-            rows = rows[:going_on]
-    results, homes = ops.concatenate(finished[::-1]), ops.argsort(slots)
+    counts = [size * min(kinds, depths[1] - depth) for depth in range(depths[1])]
+    rounds = [
+        draw(random.child_key(key, i + 1), count, [entries], magnitude=severity, bins=math.inf)[0]
+        for i, count in enumerate(counts)
+    ]
+    results, homes = _chains(images, slots % batch, entries, rounds, how), ops.argsort(slots)
 
     u = random.uniform(key, (random.GAMMA_ROWS, chains + 2, batch))
     gammas = random.to_log_gamma(u, alpha)
