@@ -1,6 +1,7 @@
 """What a benchmark needs from each backend: waiting, compiling, gradients and memory."""
 
 import ctypes
+import time
 from pathlib import Path
 
 import keras
@@ -58,22 +59,28 @@ def _resident(field):
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
 
 
+def _rise(function):
+    time.sleep(0.02)  # Other threads may still be freeing the last results.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident("VmHWM")
+    function()
+    return max(0, _resident("VmHWM") - before)
+
+
 def peak_memory(function):
     """The bytes by which a call raises the memory in use. In main memory, this needs Linux."""
+    if BACKEND == "tensorflow":  # Its allocator keeps what it has had.
+        device = "GPU:0" if GPU else "CPU:0"
+        tf.config.experimental.reset_memory_stats(device)
+        before = tf.config.experimental.get_memory_info(device)["current"]
+        rise = _rise(function)
+        return max(rise, tf.config.experimental.get_memory_info(device)["peak"] - before)
     if not GPU:
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-        before = _resident("VmHWM")
-        function()
-        return max(0, _resident("VmHWM") - before)
+        return _rise(function)
     if BACKEND == "jax":
         return None  # Its high-water mark cannot be reset.
-    if BACKEND == "torch":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function()
-        return torch.cuda.max_memory_allocated() - before
-    tf.config.experimental.reset_memory_stats("GPU:0")
-    before = tf.config.experimental.get_memory_info("GPU:0")["current"]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     function()
-    return tf.config.experimental.get_memory_info("GPU:0")["peak"] - before
+    return torch.cuda.max_memory_allocated() - before

@@ -47,6 +47,7 @@ def transforms(feature, height, width, channels):
         # timm's magnitudes run to 10. By default it skips each operation half the time.
         "RandAugment": lambda: {
             "timm": timm.data.rand_augment_transform("rand-m3-n2", options("NEAREST")),
+            "timm at prob 1": timm.data.rand_augment_transform("rand-m3-n2-p1", options("NEAREST")),
             "torchvision": v2.RandAugment(),
             "kornia": colour and K.auto.RandAugment(2, 9),
         },
@@ -125,7 +126,7 @@ def one_process(feature, images):
             found[name] = each(lambda image, t=transform: t(image=image), images)
         elif isinstance(transform, RandomErasing):
             found["timm, tensors"] = lambda t=transform: t(tensors.clone())
-        elif name == "timm" or feature not in ("RandomErasing", "RandomChoice"):
+        elif name != "torchvision" or feature not in ("RandomErasing", "RandomChoice"):
             found[f"{name}, PIL"] = each(transform, pictures)
         if name == "torchvision":
             found["torchvision, tensors"] = on_device(each(transform, tensors.to(device)))

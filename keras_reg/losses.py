@@ -207,8 +207,9 @@ class SmoothedBinaryCrossentropy(_Smoothed):
                 f"{shapes[1]}."
             )
         floor = None if self.from_logits else keras.config.epsilon()
-        losses = crossentropy.smoothed_binary(y_true, y_pred, smoothing=self.smoothing, floor=floor)
-        return ops.mean(losses, axis)
+        return crossentropy.smoothed_binary(
+            y_true, y_pred, smoothing=self.smoothing, floor=floor, axis=axis
+        )
 
     def get_config(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("smoothing", "from_logits", "axis")}

@@ -168,7 +168,7 @@ def test_resizing_a_box_matches_pil(size, photos):
     smooth = array(backend.compiled(geometry.resize)(tensor(photos), box, size=size))
     window = backend.compiled(geometry.window)
     nearest = array(window(tensor(photos), box, frame=(45, 60), size=size, fill=(0,)))
-    for i, (top, left, height, width) in enumerate(boxes):
+    for i, (top, left, height, width) in enumerate(boxes.astype(int).tolist()):
         part = PIL.Image.fromarray(photos[i]).crop((left, top, left + width, top + height))
         assert np.abs(smooth[i] - np.array(part.resize(size[::-1], 2), int)).max() <= 1
         # Ties between two pixels fill whole rows and columns.

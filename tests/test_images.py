@@ -339,3 +339,12 @@ def test_layers_given_one_seed_are_independent():
     flipped = array(L.RandomFlip("horizontal", seed=0)(images))[:, 0, 0, 0] == 2
     top = array(L.RandomCrop(1, 2, seed=0)(images))[:, 0, 0, 0] == 1
     assert_chance(flipped & top, 0.25)
+
+
+@pytest.mark.parametrize(("mode", "axis"), [("horizontal", 1), ("vertical", 0)])
+def test_large_images_are_flipped_or_left(mode, axis, rng):
+    images = rng.integers(0, 256, (12, 80, 90, 3), dtype="uint8")
+    out = array(L.RandomFlip(mode)(images))
+    flipped = (out != images).any((1, 2, 3))
+    assert 0 < flipped.sum() < 12
+    np.testing.assert_array_equal(out[flipped], np.flip(images[flipped], axis + 1))

@@ -239,10 +239,14 @@ def test_dense_targets_settles_a_target_as_long_as_the_signal():
     assert_close(y, np.tile(out.mean(1), 5))
 
 
-@pytest.mark.parametrize("make", [*MIXERS, lambda seed: L.GaussianNoise(1.0, seed)])
+@pytest.mark.parametrize(
+    "make",
+    [*MIXERS, lambda seed: L.GaussianNoise(1.0, seed), lambda seed: L.DropBlock(0.3, 2, seed=seed)],
+)
 def test_working_in_blocks_changes_nothing(make, monkeypatch, rng):
     x = rng.random((7, 6, 6, 3), "float32")
     args = (x, x[:, 0, 0]) if make in MIXERS else (x,)
     expected = array(make(seed=0)(*args, training=True))
-    monkeypatch.setattr("keras_reg.backend.execution._BLOCK_VALUES", 2 * x[0].size)
+    monkeypatch.setattr("keras_reg.backend.execution.BLOCK_VALUES", 2 * x[0].size)
+    monkeypatch.setattr("keras_reg.maths.mixing._LARGE", 1)
     np.testing.assert_equal(array(make(seed=0)(*args, training=True)), expected)

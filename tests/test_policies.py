@@ -17,6 +17,8 @@ from keras_reg import backend
 from keras_reg.layers import tables
 from keras_reg.maths import groups, policy
 from keras_reg.maths.geometry import Sampling
+from keras_reg.maths.rounds import apply as apply_rounds
+from keras_reg.maths.rounds import augmix
 
 L = kr.layers
 TORCHVISION = tables.entries(tables.RAND_AUGMENT["torchvision"], {})
@@ -166,6 +168,18 @@ def test_augmix_has_the_distribution_of_its_formula(rng):
     assert stats.ks_2samp(ours, expected).pvalue > 1e-3
 
 
+def test_augmix_is_the_same_by_either_route(photos, monkeypatch):
+    images, results = np.concatenate([photos] * 2), []
+    entries = tables.entries({"rotate": 30, "invert": 0, "translate_x": 0.3}, {})
+    options = {"how": Sampling(), "severity": 1.0, "chains": 2, "depths": (1, 3), "alpha": 1.0}
+    for large in (1, 2**20):
+        monkeypatch.setattr("keras_reg.maths.rounds._LARGE", large)
+        run = backend.compiled(lambda k, x: augmix(k, x, entries, **options))
+        results.append(array(run(key(), tensor(images))).astype(int))
+    assert (results[0] != images).mean() > 0.5
+    assert (np.abs(results[0] - results[1]) > 1).mean() < 0.001
+
+
 def test_augmix_mixes_each_image_with_its_own_chains(photos):
     out = L.AugMix(operations="invert", chain_depth=2, num_chains=2)(photos[:3])
     np.testing.assert_array_equal(array(out), photos[:3])
@@ -179,13 +193,17 @@ def test_augmix_mixes_each_image_with_its_own_chains(photos):
         (30, tables.sub_policies("svhn"), {"dealt_once": True}),
     ],
 )
-def test_each_image_gets_the_operations_that_it_drew(size, rounds, options, photos):
+@pytest.mark.parametrize("large", [1, 2**20])
+def test_each_image_gets_the_operations_that_it_drew(
+    size, rounds, options, large, photos, monkeypatch
+):
+    monkeypatch.setattr("keras_reg.maths.rounds._LARGE", large)
     images = (
         np.resize(photos // 2, (size, 45, 60, 3))
         + np.arange(size, dtype="uint8")[:, None, None, None]
     )
     drawn = compiled_draw(key(), batch=size, tables=tuple(rounds), magnitude=0.53, **options)
-    apply = backend.compiled(lambda x, drawn: policy.apply(x, rounds, drawn, Sampling()))
+    apply = backend.compiled(lambda x, drawn: apply_rounds(x, rounds, drawn, Sampling()))
     out, expected = array(apply(tensor(images), drawn)), images.copy()
     for names, amounts in zip(*draw(size, rounds, magnitude=0.53, **options), strict=True):
         for i, (name, amount) in enumerate(zip(names, amounts, strict=True)):

@@ -9,6 +9,13 @@ from keras_reg.backend.devices import (
     shards,
     unsharded,
 )
+from keras_reg.backend.eager import (
+    flip_chosen,
+    paste_boxes,
+    paste_partners,
+    resize_boxes,
+    update_rows,
+)
 from keras_reg.backend.execution import (
     branches_are_free,
     calls_dominate,
@@ -16,8 +23,6 @@ from keras_reg.backend.execution import (
     in_blocks,
     like_rows,
     on_gpu,
-    paste_boxes,
-    resize_boxes,
     shapes_are_free,
     stored,
     torch_compiling,
@@ -59,6 +64,7 @@ __all__ = [
     "calls_dominate",
     "compiled",
     "dense",
+    "flip_chosen",
     "in_blocks",
     "in_foreign_graph",
     "keeping_mode",
@@ -69,6 +75,7 @@ __all__ = [
     "optimizer_value",
     "outside_traces",
     "paste_boxes",
+    "paste_partners",
     "process",
     "pullbacks",
     "recoverable",
@@ -83,5 +90,6 @@ __all__ = [
     "stored",
     "torch_compiling",
     "unsharded",
+    "update_rows",
     "with_operators",
 ]

@@ -1,7 +1,7 @@
 """How each backend is made to run the maths quickly. Nothing here changes a result."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from keras_reg.backend import devices
@@ -16,7 +16,7 @@ else:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_BLOCK_VALUES = 2**20
+BLOCK_VALUES = 2**20
 _XLA = {"jit_compile": True, "autograph": False}
 
 
@@ -37,7 +37,7 @@ def compiled(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*tensors: Any, **keywords: Any) -> Any:
-        if NAME == "tensorflow" and tf.__internal__.get_enclosing_xla_context():
+        if NAME == "tensorflow" and _under_xla():
             # A gradient through a nested program would make XLA recompile each step.
             return tf.autograph.experimental.do_not_convert(function)(*tensors, **keywords)
         varying = {k: keywords.pop(k) for k, v in list(keywords.items()) if ops.is_tensor(v)}
@@ -46,9 +46,15 @@ def compiled(function: Function) -> Function:
     return cast(Function, run)
 
 
+def _under_xla(x: Any = None) -> bool:
+    if NAME == "tensorflow":
+        return bool(tf.__internal__.get_enclosing_xla_context())
+    return NAME == "jax" and isinstance(x, jax.core.Tracer)
+
+
 def torch_compiling() -> bool:
     """Whether `torch.compile` is tracing."""
-    return NAME == "torch" and torch.compiler.is_compiling()
+    return NAME == "torch" and bool(torch.compiler.is_compiling())
 
 
 def on_gpu() -> bool:
@@ -74,7 +80,7 @@ def calls_dominate(x: Tensor) -> bool:
     """Whether an operation on `x` spends more time being called than computing."""
     if NAME != "torch" or torch.compiler.is_compiling():
         return False
-    return bool(not x.is_cpu or x.numel() <= _BLOCK_VALUES)
+    return bool(not x.is_cpu or x.numel() <= BLOCK_VALUES)
 
 
 def with_operators(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -95,7 +101,7 @@ def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Te
     """
     if NAME != "torch" or not x.is_cpu or x.requires_grad or torch.compiler.is_compiling():
         return function(x, *others)
-    rows = max(1, _BLOCK_VALUES * len(x) // max(1, x.numel()))
+    rows = max(1, BLOCK_VALUES * len(x) // max(1, x.numel()))
     if rows >= len(x):
         return function(x, *others)
     out = torch.empty_like(x)
@@ -111,11 +117,11 @@ def stored(x: Tensor) -> Tensor:
     On the CPU, XLA would compute it again, unvectorized, for each value that a gather reads,
     and it ignores an optimization barrier. It does not look through a scatter.
     """
-    if NAME == "jax" and not on_gpu():
+    if not _under_xla(x) or on_gpu() or x.dtype == "bool":
+        return x
+    if NAME == "jax":
         return x.at[(jax.numpy.zeros(2, "int32"),) * x.ndim].add(0)
-    if NAME == "tensorflow" and not on_gpu():
-        return tf.tensor_scatter_nd_add(x, [[0] * len(x.shape)] * 2, tf.zeros(2, x.dtype))
-    return x
+    return tf.tensor_scatter_nd_add(x, [[0] * len(x.shape)] * 2, tf.zeros(2, x.dtype))
 
 
 def like_rows(values: Tensor, images: Tensor) -> Tensor:
@@ -126,24 +132,3 @@ def like_rows(values: Tensor, images: Tensor) -> Tensor:
     if not shapes_are_free(images):
         return values
     return values.expand(*values.shape[:-2], *images.shape[-2:]).contiguous()
-
-
-def _slices(box: Sequence[Tensor]) -> list[tuple[int, slice, slice]]:
-    sides = torch.stack(list(box), -1).reshape(-1, 4).int().tolist()
-    return [(i, slice(y, y + h), slice(x, x + w)) for i, (y, x, h, w) in enumerate(sides) if h]
-
-
-def resize_boxes(images: Tensor, box: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-    """`geometry.resize` of `uint8` or float images, where `shapes_are_free`."""
-    resize = functools.partial(torch.nn.functional.interpolate, mode="bilinear", antialias=True)
-    planes = images.permute(0, 3, 1, 2)
-    parts = [resize(planes[i : i + 1, :, y, x], tuple(size)) for i, y, x in _slices(box)]
-    return torch.cat(parts).permute(0, 2, 3, 1).contiguous()
-
-
-def paste_boxes(images: Tensor, box: Sequence[Tensor], values: Tensor) -> Tensor:
-    """`geometry.paste`, where `shapes_are_free`."""
-    out, values = images.clone(), values.expand_as(images)
-    for where in _slices(box):
-        out[where] = values[where]
-    return out

@@ -22,6 +22,7 @@ _native: dict[str, Callable[..., Tensor]]
 # Each backend provides, for indices known to be in range:
 #   take_rows(x, rows)          x[rows]
 #   take_subset(x, rows)        the same, for distinct rows
+#   take_runs(x, starts, n)     the stack of x[start : start + n]
 #   add_rows(x, rows, updates)  x with updates added at distinct rows
 #   count(ids, size)            how often each id occurs
 # pad_with(x, widths, value) pads with a constant of any dtype, and constant(values, dtype)
@@ -45,6 +46,9 @@ if NAME == "jax":
 
     _native = {
         "take_rows": _take,
+        "take_runs": lambda x, starts, n: jax.vmap(
+            lambda i: jax.lax.dynamic_slice_in_dim(x, i, n, allow_negative_indices=False)
+        )(starts),
         "map_rows": lambda f, xs, dtype: jax.lax.map(f, xs),
         "fold": lambda f, x, xs: jax.lax.scan(lambda *both: (f(*both), None), x, xs)[0],
         "pad_with": lambda x, widths, value: jax.numpy.pad(x, widths, constant_values=value),
@@ -59,12 +63,23 @@ if NAME == "jax":
 elif NAME == "tensorflow":
     import tensorflow as tf
 
+    def _take_subset(x: Tensor, rows: Tensor) -> Tensor:
+        def spread(gradient: Tensor) -> Tensor:
+            # A gather uses all threads, and the scatter of its own gradient does not.
+            count, gradient = tf.size(rows), tf.convert_to_tensor(gradient)
+            source = tf.fill(tf.shape(x)[:1], count)
+            source = tf.tensor_scatter_nd_update(source, rows[:, None], tf.range(count))
+            return tf.gather(tf.concat([gradient, tf.zeros_like(gradient[:1])], 0), source)
+
+        return tf.custom_gradient(lambda x: (tf.gather(x, rows), spread))(x)
+
     _native = {
         "take_rows": tf.gather,
+        "take_runs": lambda x, starts, n: tf.gather(x, starts[:, None] + tf.range(n)),
         "map_rows": lambda f, xs, dtype: tf.map_fn(f, xs, fn_output_signature=dtype),
         "fold": lambda f, x, xs: tf.foldl(f, xs, x),
         "pad_with": lambda x, widths, v: tf.pad(x, widths, constant_values=tf.cast(v, x.dtype)),
-        "take_subset": tf.gather,
+        "take_subset": _take_subset,
         "add_rows": lambda x, rows, updates: tf.tensor_scatter_nd_add(x, rows[:, None], updates),
     }
 elif NAME == "torch":
@@ -98,11 +113,22 @@ elif NAME == "torch":
             return keras.ops.convert_to_tensor(values, dtype)
         return _kept(values, dtype, keras.ops.empty((), "int32").device)
 
+    def _take_runs(x: Tensor, starts: Tensor, length: int) -> Tensor:
+        if x.requires_grad:  # The gradient of all the overlapping runs would be huge.
+            return x[starts[:, None] + torch.arange(length, device=x.device)]
+        return x.unfold(0, length, 1).movedim(-1, 1).index_select(0, starts)
+
     def _pad(x: Tensor, widths: Any, value: float = 0) -> Tensor:
         return torch.nn.functional.pad(x, sum(widths[::-1], ()), value=value)
 
     _native = {
         "take_rows": lambda x, rows: x.index_select(0, rows),
+        "take_runs": _take_runs,
+        "pick": lambda x, ids: x.gather(-1, ids.long()[..., None])[..., 0],
+        "blend": lambda a, b, share: torch.lerp(b, a, share),
+        "logistic_loss": functools.partial(
+            torch.nn.functional.binary_cross_entropy_with_logits, reduction="none"
+        ),
         "take_subset": lambda x, rows: x.index_select(0, rows),
         "add_rows": lambda x, rows, updates: x.index_add(0, rows, updates),
         "count": _torch_count,
@@ -146,6 +172,12 @@ ABS_RISES_AT_ZERO = NAME == "jax"
 ops: Any = types.ModuleType("ops")
 vars(ops).update({k: v for k, v in vars(keras.ops).items() if not k.startswith("_")})
 ops.count = lambda ids, size: ops.segment_sum(ops.ones_like(ids), ids, size)
+# The value at an id on the last axis. XLA fuses its gradient, and not that of a gather.
+ops.pick = lambda x, ids: ops.sum(
+    ops.where(ids[..., None] == ops.arange(ops.shape(x)[-1], dtype="int32"), x, 0.0), -1
+)
+ops.blend = lambda a, b, share: share * a + (1.0 - share) * b
+ops.logistic_loss = lambda z, q: ops.softplus(z) - q * z
 ops.constant = keras.ops.convert_to_tensor
 vars(ops).update(_native)
 

@@ -64,7 +64,7 @@ def _random_crop(
     key: Tensor, images: Tensor, *, size: Size | None, padding: Size, fill: Channels
 ) -> tuple[Tensor, Box]:
     height, width = size or ops.shape(images)[1:3]
-    images = geometry.pad(images, *padding, fill)
+    images = geometry.pad(images, (padding[0],) * 2, (padding[1],) * 2, fill)
     batch, full_height, full_width, _ = ops.shape(images)
     u = random.uniform(key, (2, batch, 1, 1, 1))
     top = random.to_integer(u[0], full_height - height + 1)
@@ -251,10 +251,10 @@ class RandomResizedCrop(ImageLayer):
 
 @backend.compiled
 def _random_flip(key: Tensor, images: Tensor, *, mode: str) -> Tensor:
-    u = random.uniform(key, (2, ops.shape(images)[0], 1, 1, 1))
-    return geometry.flip(
-        images, u[0] < 0.5 * ("horizontal" in mode), u[1] < 0.5 * ("vertical" in mode)
-    )
+    chosen = random.bits(key, (2, ops.shape(images)[0], 1, 1, 1)) < 0
+    for row, (name, axis) in enumerate((("horizontal", 2), ("vertical", 1))):
+        images = geometry.flip(images, axis, chosen[row]) if name in mode else images
+    return images
 
 
 @register

@@ -168,10 +168,11 @@ class ImageLayer(RandomLayer):
     def augment(self, images: Tensor, training: bool = True) -> Result:
         """Checks and transforms a batch of rank 4, in the layer's `data_format`."""
         transform = self.transform if training else self.infer
-        if self._inspect(images) == "bhwc":
-            return transform(images)
-        out, move = transform(ops.transpose(images, (0, 2, 3, 1)))
-        return ops.transpose(out, (0, 3, 1, 2)), move
+        last = self._inspect(images) == "bhwc"
+        out, move = transform(images if last else ops.transpose(images, (0, 2, 3, 1)))
+        # The next layer is likely to gather from them.
+        out = backend.stored(out) if training and out is not images else out
+        return out if last else ops.transpose(out, (0, 3, 1, 2)), move
 
     def apply(self, batch: Batch, training: bool = True, ignored: Ignored | None = None) -> Batch:
         """`augment`, with the targets and weights that lie on the images moved along."""

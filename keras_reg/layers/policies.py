@@ -23,6 +23,7 @@ from keras_reg.layers.images import (
 from keras_reg.maths import operations, policy
 from keras_reg.maths.geometry import Sampling
 from keras_reg.maths.policy import Entries
+from keras_reg.maths.rounds import apply, augmix, follow
 from keras_reg.maths.tensors import dtype_of
 
 _COMMON = (
@@ -43,12 +44,12 @@ def _augment(
 ) -> tuple[Tensor, list[policy.Round]]:
     drawn = policy.draw(key, ops.shape(images)[0], rounds, **options)
     skips = options.get("prob") is not None
-    return on_scale(lambda x: policy.apply(x, rounds, drawn, how, skips), images, bounds), drawn
+    return on_scale(lambda x: apply(x, rounds, drawn, how, skips), images, bounds), drawn
 
 
 @backend.compiled
 def _augmix(key: Tensor, images: Tensor, *, bounds: Bounds, **options: Any) -> Tensor:
-    return on_scale(functools.partial(policy.augmix, key, **options), images, bounds)
+    return on_scale(functools.partial(augmix, key, **options), images, bounds)
 
 
 class PolicyLayer(ImageLayer):
@@ -105,7 +106,7 @@ class PolicyLayer(ImageLayer):
         out, drawn = _augment(self.next_key(), images, rounds=rounds, **options)
 
         def move(masks: Tensor, fill: float) -> Tensor:
-            return policy.follow(masks, images, drawn, tables=rounds, fill=fill)
+            return follow(masks, images, drawn, tables=rounds, fill=fill)
 
         return out, move if self.moves_pixels else None
 

@@ -1,11 +1,15 @@
 """Label-smoothed crossentropy at each position."""
 
+import functools
 import math
+import operator
 
+from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths.tensors import class_ids
 
 
+@backend.compiled
 def smoothed(
     targets: Tensor,
     scores: Tensor,
@@ -20,19 +24,30 @@ def smoothed(
     `targets` are rows, or class ids if they lack the last axis, that of the classes.
     `scores` are logits if `floor` is `None`, and else probabilities, which it bounds below.
     """
-    if floor is None:
-        log_p = ops.log_softmax(scores, axis=-1)
+    are_rows = len(targets.shape) == len(scores.shape)
+    # log p is `values` less each of `offsets`, which keeps its precision at large logits.
+    offsets = []
+    if floor is not None:
+        values = ops.log(ops.clip(scores / ops.sum(scores, axis=-1, keepdims=True), floor, 1.0))
+    elif are_rows or not backend.FUSES:
+        values = ops.log_softmax(scores, axis=-1)
     else:
-        log_p = ops.log(ops.clip(scores / ops.sum(scores, axis=-1, keepdims=True), floor, 1.0))
+        # XLA then stores nothing as large as the logits, but for their gradient.
+        values, top = scores, ops.stop_gradient(ops.max(scores, -1))
+        offsets = [top, ops.log(ops.sum(ops.exp(scores - top[..., None]), -1))]
+
+    def log_p(value: Tensor) -> Tensor:
+        return functools.reduce(operator.sub, offsets, value)
+
     # Skipped at 0, where a logit of -inf for a masked class would make it NaN.
-    uniform = smoothing * ops.mean(log_p, -1) if smoothing else 0.0
-    if len(targets.shape) == len(scores.shape):
+    uniform = smoothing * log_p(ops.mean(values, -1)) if smoothing else 0.0
+    if are_rows:
         targets = targets if weights is None else targets * weights
-        picked = ops.sum(ops.where(targets == 0, 0.0, log_p) * targets, axis=-1)
+        picked = ops.sum(ops.where(targets == 0, 0.0, values) * targets, axis=-1)
         return (smoothing - 1.0) * picked - uniform * ops.sum(targets, axis=-1)
 
     ids, valid = class_ids(targets, ops.shape(scores)[-1])
-    picked = ops.take_along_axis(log_p, ids[..., None], axis=-1)[..., 0]
+    picked = log_p(ops.pick(values, ids))
     # Compiled code cannot raise, and any number would hide the bad label.
     loss = ops.where(valid, (smoothing - 1.0) * picked - uniform, math.nan)
     if weights is not None:
@@ -41,14 +56,15 @@ def smoothed(
 
 
 def smoothed_binary(
-    targets: Tensor, scores: Tensor, *, smoothing: float, floor: float | None
+    targets: Tensor, scores: Tensor, *, smoothing: float, floor: float | None, axis: int
 ) -> Tensor:
-    """−q·log p − (1 − q)·log(1 − p), with q = (1 − smoothing)·target + smoothing/2."""
+    """The mean of −q·log p − (1 − q)·log(1 − p), with q = (1 − smoothing)·target + smoothing/2."""
     q = targets * (1.0 - smoothing) + smoothing / 2
     if floor is None:
-        loss = ops.softplus(scores) - q * scores
+        loss = ops.logistic_loss(scores, q)
     else:
         p = ops.clip(scores, floor, 1.0 - floor)
         loss = (q - 1.0) * ops.log(1.0 - p) - q * ops.log(p)
     # Compiled code cannot raise, and labels of −1 and 1 would train on without a sign of it.
-    return ops.where(ops.abs(targets - 0.5) < 0.501, loss, math.nan)
+    valid = (ops.min(targets, axis) > -0.001) & (ops.max(targets, axis) < 1.001)
+    return ops.where(valid, ops.mean(loss, axis), math.nan)

@@ -48,14 +48,22 @@ def _read(images: Tensor, index: Tensor) -> Tensor:
     return ops.reshape(out, (*ops.shape(index)[:3], channels))
 
 
+def _read_runs(images: Tensor, index: Tensor, length: Tensor) -> Tensor:
+    """Rows of `length` pixels, each of which begins at an index."""
+    channels = ops.shape(images)[-1]
+    pixels = ops.reshape(images, (-1, channels))
+    out = ops.take_runs(pixels, ops.reshape(backend.stored(index), (-1,)), length)
+    return ops.reshape(out, (*ops.shape(index)[:2], length, channels))
+
+
 def _centres(height: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
     y, x = (ops.arange(n, dtype="float32") + 0.5 for n in (height, width))
     return y[:, None, None], x[:, None]
 
 
-def pad(images: Tensor, rows: int, columns: int, fill: tuple[float, ...]) -> Tensor:
-    """Adds a border on every side. `fill` is one value, or one for each channel."""
-    widths = ((0, 0), (rows, rows), (columns, columns), (0, 0))
+def pad(images: Tensor, rows: Size, columns: Size, fill: tuple[float, ...]) -> Tensor:
+    """Adds borders before and after. `fill` is one value, or one for each channel."""
+    widths = ((0, 0), rows, columns, (0, 0))
     if len(set(fill)) == 1:
         return ops.pad_with(images, widths, fill[0])
     inside = ops.pad(ops.ones((1, *ops.shape(images)[1:3], 1)), widths) > 0
@@ -95,13 +103,23 @@ def sample(images: Tensor, y: Tensor, x: Tensor, how: Sampling) -> Tensor:
         return _read(images, backend.stored(index))
     if not backend.FUSES:
         # Clipping into a frame takes fewer passes than masking, but XLA vectorizes only the latter.
-        framed = pad(images, 1, 1, how.fill)
+        framed = pad(images, (1, 1), (1, 1), how.fill)
         y, x = ops.clip(y + 1.0, 0.0, height + 1.0), ops.clip(x + 1.0, 0.0, width + 1.0)
         return _read(framed, _index(framed, y, x))
     within = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     index = backend.stored(ops.where(within, _index(images, y, x), -1))
     outside = ops.cast(ops.constant(how.fill, "float32"), images.dtype)
     return ops.where(index < 0, outside, _read(images, ops.maximum(index, 0)))
+
+
+def _slide(images: Tensor, y: Tensor, x: Tensor, fill: tuple[float, ...]) -> Tensor:
+    """Nearest sampling where each row moves as a whole. `y` and `x` place its first pixel."""
+    _, height, width, _ = ops.shape(images)
+    # The border after a row is also the one before the next.
+    framed, w = pad(images, (1, 0), (0, width), fill), as_float(width)
+    within = (y >= 0) & (y < as_float(height))
+    rows, first = ops.where(within, y + 1.0, 0.0), ops.where(within, ops.clip(x, -w, w), 0.0)
+    return _read_runs(framed, _index(framed, ops.floor(rows), ops.floor(first)), width)
 
 
 def _bilinear(images: Tensor, y: Tensor, x: Tensor, fill: Tensor | None) -> Tensor:
@@ -139,7 +157,12 @@ def warp(images: Tensor, how: Sampling, frame: Size | None = None, **amounts: Te
     For a mask, `frame` is the size of the image that it covers.
     """
     _, height, width, _ = ops.shape(images)
-    y, x = _centres(height, width)
+    if all(name.startswith(("shift", "translate")) for name in amounts):
+        how = how._replace(interpolation="nearest")
+    nearest = how.interpolation == "nearest"
+    slides = nearest and how.fill_mode == "constant" and frame is None
+    slides = slides and not amounts.keys() & {"rotate", "shear_y"}
+    y, x = _centres(height, 1 if slides else width)
     h, w = map(as_float, frame or (height, width))
     if frame is not None:
         y, x = y * (h / as_float(height)), x * (w / as_float(width))
@@ -154,28 +177,32 @@ def warp(images: Tensor, how: Sampling, frame: Size | None = None, **amounts: Te
             if name in amounts:
                 source[axis] = source[axis] - ops.trunc(amounts[name] * unit)
         if f"shear_{axis}" in amounts:
-            source[axis] = source[axis] + amounts[f"shear_{axis}"] * across
+            shear = amounts[f"shear_{axis}"] * across
+            # Rounded first, so that a row moves alike whether it slides or is sampled.
+            source[axis] = source[axis] + (ops.floor(shear + 0.5) if nearest else shear)
     y, x = source["y"], source["x"]
     if frame is not None:
         y, x = y * (as_float(height) / h), x * (as_float(width) / w)
-    if all(name.startswith(("shift", "translate")) for name in amounts):
-        how = how._replace(interpolation="nearest")
-    return sample(images, y, x, how)
+    return _slide(images, y, x, how.fill) if slides else sample(images, y, x, how)
 
 
 def crop(images: Tensor, top: Tensor, left: Tensor, size: Size) -> Tensor:
     """Cuts a window from each image. `top` and `left` are `int32`; the window lies inside."""
-    rows, columns = (ops.arange(n, dtype="int32") for n in size)
-    return _read(images, _index(images, top + rows[:, None, None], left + columns[:, None]))
+    rows = top + ops.arange(size[0], dtype="int32")[:, None, None]
+    return _read_runs(images, _index(images, rows, left), size[1])
 
 
-def flip(images: Tensor, horizontal: Tensor, vertical: Tensor) -> Tensor:
-    """Mirrors the images whose entry is true."""
+def flip(images: Tensor, axis: int, chosen: Tensor) -> Tensor:
+    """Reverses axis 1 or 2 in the images whose entry is true."""
+    if backend.shapes_are_free(images):
+        return backend.flip_chosen(images, axis, chosen)
     _, height, width, _ = ops.shape(images)
     y, x = ops.arange(height, dtype="int32")[:, None, None], ops.arange(width, dtype="int32")
-    rows = ops.where(vertical, height - 1 - y, y)
-    columns = ops.where(horizontal, width - 1 - x[:, None], x[:, None])
-    return _read(images, _index(images, rows, columns))
+    if axis == 1:
+        return _read_runs(
+            images, _index(images, ops.where(chosen, height - 1 - y, y), y * 0), width
+        )
+    return _read(images, _index(images, y, ops.where(chosen, width - 1 - x[:, None], x[:, None])))
 
 
 def window(masks: Tensor, box: Box, frame: Size, size: Size, fill: tuple[float, ...]) -> Tensor:

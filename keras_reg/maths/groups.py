@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import random
 from keras_reg.maths.tensors import as_float, least, whole
@@ -67,18 +66,18 @@ def choose(key: Tensor, batch: Tensor, chances: Sequence[Tensor]) -> tuple[Tenso
     return choice, [batch if ops.is_tensor(p) else capacity(batch, p) for p in chances]
 
 
-def split(
-    choice: Tensor, capacities: Sequence[Tensor], exact: bool = False
-) -> tuple[list[Tensor], Tensor]:
+def split_exactly(choice: Tensor, jobs: int) -> tuple[list[Tensor], Tensor]:
+    """`split` without spare slots, where `shapes_are_free`."""
+    order = ops.argsort(choice)
+    return list(order.split(ops.count(choice, jobs).tolist())), ops.argsort(order)
+
+
+def split(choice: Tensor, capacities: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
     """The samples for each job, and each sample's row once their results are joined.
 
-    Spare slots hold other samples, whose results are never read. With `exact`, there
-    are no spare slots where the backend can do without.
+    Spare slots hold other samples, whose results are never read.
     """
     batch, jobs = ops.shape(choice)[0], len(capacities)
-    if exact and backend.shapes_are_free(choice):
-        order = ops.argsort(choice)
-        return list(order.split(ops.count(choice, jobs).tolist())), ops.argsort(order)
     # Ties are broken, since spare slots must be the same on every backend.
     order = ops.argsort(choice * batch + ops.arange(batch, dtype="int32"))
     ahead = choice < ops.arange(jobs, dtype="int32")[:, None]

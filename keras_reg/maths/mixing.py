@@ -13,6 +13,9 @@ from keras_reg.backend import Tensor, ops
 from keras_reg.maths import random
 from keras_reg.maths.tensors import as_float, dtype_of, per_sample, to_dtype, widen
 
+#: The values in a sample from which pasting each box is faster than masking them all.
+_LARGE = 2**14
+
 
 class Mix(NamedTuple):
     """What was drawn for each sample."""
@@ -107,11 +110,14 @@ def mix_input(x: Tensor, mix: Mix, start: int | None) -> Tensor:
     def blend(own: Tensor, partner: Tensor, share: Tensor, box: Tensor | None = None) -> Tensor:
         own, other = widen(own), widen(partners(x, partner))
         share = ops.cast(share if box is None else ops.where(box, 0.0, share), own.dtype)
-        return to_dtype(share * own + (1.0 - share) * other, dtype_of(x))
+        return to_dtype(ops.blend(own, other, share), dtype_of(x))
 
     if start is None or mix.box is None:
         return backend.in_blocks(blend, x, mix.partner, per_sample(mix.share, rank))
     box = on_grid(mix.box, start, rank)
+    if backend.shapes_are_free(x) and rank > 2 and x[0].numel() >= _LARGE:
+        out = x.clone() if mix.blend is None else mix_input(x, mix._replace(share=mix.blend), None)
+        return backend.paste_partners(out, x, mix.partner, box)
     if mix.blend is None:
         return backend.in_blocks(paste, x, mix.partner, box)
     return backend.in_blocks(blend, x, mix.partner, per_sample(mix.blend, rank), box)

@@ -39,8 +39,15 @@ def block_gates(key: Tensor, like: Tensor, *, rate: Tensor, sizes: tuple[int, ..
     Blocks may start outside the borders. So every position is in reach of the
     same number of corners, and is dropped with chance `rate` exactly.
     """
-    shape = ops.shape(like)
-    corners = random.uniform(key, [n + size - 1 for n, size in zip(shape, sizes, strict=True)])
+    rows = ops.arange(ops.shape(like)[0], dtype="int32")
+    return backend.in_blocks(functools.partial(_block_gates, key, rate, sizes), like, rows)
+
+
+def _block_gates(
+    key: Tensor, rate: Tensor, sizes: tuple[int, ...], like: Tensor, rows: Tensor
+) -> Tensor:
+    shape = [n + size - 1 for n, size in zip(ops.shape(like), sizes, strict=True)]
+    corners = random.to_uniform(random.bits(key, shape, rows[:1]))
     kept = corners < (1.0 - rate) ** (1.0 / math.prod(sizes))
     for axis, size in enumerate(sizes):
         covered, lead = 1, [slice(None)] * axis

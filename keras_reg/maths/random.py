@@ -48,14 +48,24 @@ def replica_key(key: Tensor) -> Tensor:
 
 def _fold(x: Tensor, shift: int) -> Tensor:
     # The mask undoes the sign extension; not every backend has unsigned integers.
-    return x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))
+    high = ops.right_shift(x, shift)
+    high &= (1 << (32 - shift)) - 1
+    high ^= x
+    return high
 
 
 def _hash(x: Tensor, key: Tensor) -> Tensor:
     seed, step = key[:1], key[1:]
-    x = (x ^ seed) * _GOLDEN
-    x = (_fold(x, 16) + (seed + step * _MIX_2)) * _MIX_1
-    return _fold(_fold(x, 13) * _MIX_2, 16) * _MIX_1
+    # Eager PyTorch does these in place.
+    x ^= seed
+    x *= _GOLDEN
+    x = _fold(x, 16)
+    x += seed + step * _MIX_2
+    for factor, shift in ((_MIX_1, 13), (_MIX_2, 16)):
+        x *= factor
+        x = _fold(x, shift)
+    x *= _MIX_1
+    return x
 
 
 def bits(key: Tensor, shape: Sequence[Tensor], first_row: Tensor | None = None) -> Tensor:
@@ -66,7 +76,7 @@ def bits(key: Tensor, shape: Sequence[Tensor], first_row: Tensor | None = None) 
     row = functools.reduce(operator.mul, shape[1:], 1)
     x = ops.arange(shape[0] * row, dtype="int32")
     if first_row is not None:
-        x = x + first_row * row
+        x += first_row * row
     return ops.reshape(backend.with_operators(_hash, x, key), tuple(shape))
 
 

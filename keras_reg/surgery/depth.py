@@ -183,10 +183,6 @@ class _Run(keras.Layer):
         super().__init__(**kwargs)
         self.built = self.supports_masking = True
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.built = True
-
     def call(self, *tensors: Tensor, function: Callable[..., Tensor]) -> Tensor:
         return function(*tensors)
 
