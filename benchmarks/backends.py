@@ -43,12 +43,12 @@ def traced(layer):
 
 
 def with_gradient(function):
-    """Gives a scalar function's value and gradient, compiled likewise."""
+    """A scalar function's value and its gradient for the first argument, compiled likewise."""
     if BACKEND == "jax":
         return jax.jit(jax.value_and_grad(function))
 
-    def both(x):
-        value = function(x.requires_grad_() if BACKEND == "torch" else x)
+    def both(x, *more):
+        value = function(x.requires_grad_() if BACKEND == "torch" else x, *more)
         return value, (torch.autograd.grad if BACKEND == "torch" else tf.gradients)(value, x)
 
     return both if BACKEND == "torch" else tf.function(both, jit_compile=GPU or None)

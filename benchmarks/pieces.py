@@ -50,9 +50,9 @@ def noise(feature, size):
     return found | {"floor: a copy": x.copy}
 
 
-def differentiated(functions, x):
+def differentiated(functions, x, *more):
     x, functions = tensor(x), {name: with_gradient(f) for name, f in functions.items()}
-    return {name: lambda f=f: wait(f(x)) for name, f in functions.items()}
+    return {name: lambda f=f: wait(f(x, *more)) for name, f in functions.items()}
 
 
 def crossentropy(batch, classes):
@@ -60,12 +60,12 @@ def crossentropy(batch, classes):
     ours, y = kr.losses.SmoothedCrossentropy(from_logits=True), tensor(ids)
     theirs = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
     functions = {
-        "keras_reg": lambda z: ours(y, z),
-        "stock Keras": lambda z: theirs(keras.ops.one_hot(y, classes), z),
+        "keras_reg": lambda z, y: ours(y, z),
+        "stock Keras": lambda z, y: theirs(keras.ops.one_hot(y, classes), z),
     }
     z, target = in_torch(logits).requires_grad_(), in_torch(ids)
     native = functools.partial(torch.nn.functional.cross_entropy, label_smoothing=0.1)
-    return differentiated(functions, logits) | {
+    return differentiated(functions, logits, y) | {
         "PyTorch": lambda: done(torch.autograd.grad(native(z, target), z)),
         "floor: a copy": logits.copy,
     }
@@ -75,8 +75,8 @@ def binary_crossentropy(batch, labels):
     logits = normal(batch, labels)
     ours, y = kr.losses.SmoothedBinaryCrossentropy(from_logits=True), tensor(logits > 1, "float32")
     theirs = keras.losses.BinaryCrossentropy(from_logits=True, label_smoothing=0.1)
-    functions = {"keras_reg": lambda z: ours(y, z), "stock Keras": lambda z: theirs(y, z)}
-    return differentiated(functions, logits)
+    functions = {"keras_reg": lambda z, y: ours(y, z), "stock Keras": lambda z, y: theirs(y, z)}
+    return differentiated(functions, logits, y)
 
 
 def penalty(name, *shape):

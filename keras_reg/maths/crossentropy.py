@@ -39,14 +39,17 @@ def smoothed(
     def log_p(value: Tensor) -> Tensor:
         return functools.reduce(operator.sub, offsets, value)
 
-    # Skipped at 0, where a logit of -inf for a masked class would make it NaN.
-    uniform = smoothing * log_p(ops.mean(values, -1)) if smoothing else 0.0
+    classes = ops.shape(scores)[-1]
+    count = ops.cast(classes, scores.dtype) if ops.is_tensor(classes) else classes
+    # Skipped at 0, where a logit of -inf for a masked class would make it NaN. It is a sum,
+    # since eager PyTorch would store the gradient of a mean.
+    uniform = smoothing * log_p(ops.sum(values, -1) / count) if smoothing else 0.0
     if are_rows:
         targets = targets if weights is None else targets * weights
         picked = ops.sum(ops.where(targets == 0, 0.0, values) * targets, axis=-1)
         return (smoothing - 1.0) * picked - uniform * ops.sum(targets, axis=-1)
 
-    ids, valid = class_ids(targets, ops.shape(scores)[-1])
+    ids, valid = class_ids(targets, classes)
     picked = log_p(ops.pick(values, ids))
     # Compiled code cannot raise, and any number would hide the bad label.
     loss = ops.where(valid, (smoothing - 1.0) * picked - uniform, math.nan)

@@ -146,9 +146,7 @@ def equalize(images: Tensor, amount: Tensor) -> Tensor:
     size = batch * channels * 256
     first_bin = ops.reshape(ops.arange(0, size, 256, dtype="int32"), (-1, 1, 1, channels))
     first_bin = backend.like_rows(first_bin, images)
-    bins = ops.cast(_levels(images), "int32") + first_bin
-    # Those of one image stay in the cache for their two uses.
-    bins = ops.reshape(backend.stored(bins) if images.shape[0] == 1 else bins, (-1,))
+    bins = ops.reshape(ops.cast(_levels(images), "int32") + first_bin, (-1,))
     counts = ops.reshape(ops.count(bins, size), (-1, 256))
     darker = ops.cumsum(counts, axis=1) - counts
     step = ops.max(darker * ops.clip(counts, 0, 1), 1, True) // 255
