@@ -135,7 +135,7 @@ def test_each_pixel_of_a_mask_is_scored_against_its_own_source(cls, x, rng):
     iou = keras.metrics.MeanIoU(3, sparse_y_pred=False, name="iou")
     step = Step(model, x, masks, cls, loss=crossentropy, metrics=["accuracy", iou])
     blend = np.ones(N) if step.mix.blend is None else array(step.mix.blend)
-    own = blend[:, None, None] * (1 if step.mix.box is None else ~array(step.mix.box))
+    own = blend[:, None, None] * (~array(step.mix.box) if step.mix.lines else 1)
     for name, function in (("loss", crossentropy), ("accuracy", hit)):
         a, b = (array(function(m, step.pred)) for m in (masks, masks[step.partner]))
         assert_close(step.logs[name], (own * a + (1 - own) * b).mean())

@@ -61,13 +61,17 @@ def paste_boxes(images: Tensor, box: Sequence[Tensor], values: Tensor) -> Tensor
     return out
 
 
-def paste_partners(out: Tensor, x: Tensor, partner: Tensor, box: Tensor) -> Tensor:
-    """`where(box, x[partner], out)`, in place, for a mask of one box in each row."""
-    axes, sides = range(1, box.ndim), []
-    for axis in axes:
-        line = box.view(torch.uint8).amax([a for a in axes if a != axis])
-        first, length = line.argmax(1), line.sum(1) * (x.shape[axis] // box.shape[axis])
-        sides.append(map(slice, first.tolist(), (first + length).tolist()))
-    for i, (j, *where) in enumerate(zip(partner.tolist(), *sides, strict=True)):
-        out[(i, *where)] = x[(j, *where)]
+def paste_partners(out: Tensor, x: Tensor, partner: Tensor, lines: Sequence[Tensor]) -> Tensor:
+    """Copies `x[partner]` into `out` where all `lines` are true. Each is one run along an axis."""
+    boxes, empty = [[slice(None)] * x.ndim for _ in range(len(x))], set()
+    for line in lines:
+        axis, run = max(range(1, x.ndim), key=line.size), line.flatten(1).int()
+        for i, (first, length) in enumerate(torch.stack([run.argmax(1), run.sum(1)], 1).tolist()):
+            if not length:
+                empty.add(i)
+            elif length < run.shape[1]:
+                boxes[i][axis] = slice(first, first + length)
+    for i, j in enumerate(partner.tolist()):
+        if i not in empty:
+            out[(i, *boxes[i][1:])] = x[(j, *boxes[i][1:])]
     return out

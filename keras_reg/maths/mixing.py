@@ -5,6 +5,8 @@ that lies on the grid is passed with `start`, the axis at which its grid
 begins; `start` is `None` for any other tensor.
 """
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,8 +28,13 @@ class Mix(NamedTuple):
     share: Tensor
     #: Its weight in the blend outside the box, or `None` if nothing is blended.
     blend: Tensor | None
-    #: `(batch, *grid)`, true where the partner is pasted, or `None` if nothing is cut.
-    box: Tensor | None
+    #: For each axis that is cut, where the box lies along it. They broadcast to `box`.
+    lines: tuple[Tensor, ...]
+
+    @property
+    def box(self) -> Tensor:
+        """`(batch, *grid)`, true where the partner is pasted, if there are `lines`."""
+        return functools.reduce(operator.and_, self.lines)
 
 
 class Side(NamedTuple):
@@ -64,19 +71,19 @@ def draw(
     share = random.to_beta(u[-random.BETA_ROWS :], alpha)
     share = ops.where((u[2] < prob) & (partner != rows), share, 1.0)
     if not cutmix_alpha:
-        return Mix(partner, share, share, None)
+        return Mix(partner, share, share, ())
     if not mixup_alpha:
-        box, area = _draw_box(u[3:], 1.0 - share, grid)
-        return Mix(partner, 1.0 - area, None, box)
-    box, area = _draw_box(u[3:], ops.where(cut, 1.0 - share, 0.0), grid)
+        lines, area = _draw_box(u[3:], 1.0 - share, grid)
+        return Mix(partner, 1.0 - area, None, lines)
+    lines, area = _draw_box(u[3:], ops.where(cut, 1.0 - share, 0.0), grid)
     blend = ops.where(cut, 1.0, share)
-    return Mix(partner, blend - area, blend, box)
+    return Mix(partner, blend - area, blend, lines)
 
 
 def _draw_box(u: Tensor, wanted: Tensor, grid: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
     """A box of about the `wanted` area, centred anywhere, and its area within the borders."""
     side = wanted ** (1.0 / sum(size is not None for size in grid))
-    box, area = None, 1.0
+    lines, area = [], 1.0
     for axis, size in enumerate(grid):
         if size is None:
             continue
@@ -85,9 +92,8 @@ def _draw_box(u: Tensor, wanted: Tensor, grid: Sequence[Tensor | None]) -> tuple
         offset = ops.arange(size, dtype="float32") - first[:, None]
         inside = (offset >= 0) & (offset < length[:, None])
         area = area * ops.mean(ops.cast(inside, "float32"), 1)
-        inside = per_sample(inside[(slice(None), *[None] * axis)], len(grid) + 1)
-        box = inside if box is None else box & inside
-    return box, area
+        lines.append(per_sample(inside[(slice(None), *[None] * axis)], len(grid) + 1))
+    return tuple(lines), area
 
 
 def partners(x: Tensor, partner: Tensor) -> Tensor:
@@ -112,12 +118,13 @@ def mix_input(x: Tensor, mix: Mix, start: int | None) -> Tensor:
         share = ops.cast(share if box is None else ops.where(box, 0.0, share), own.dtype)
         return to_dtype(ops.blend(own, other, share), dtype_of(x))
 
-    if start is None or mix.box is None:
+    if start is None or not mix.lines:
         return backend.in_blocks(blend, x, mix.partner, per_sample(mix.share, rank))
-    box = on_grid(mix.box, start, rank)
     if backend.shapes_are_free(x) and rank > 2 and x[0].numel() >= _LARGE:
         out = x.clone() if mix.blend is None else mix_input(x, mix._replace(share=mix.blend), None)
-        return backend.paste_partners(out, x, mix.partner, box)
+        lines = [on_grid(line, start, rank) for line in mix.lines]
+        return backend.paste_partners(out, x, mix.partner, lines)
+    box = on_grid(mix.box, start, rank)
     if mix.blend is None:
         return backend.in_blocks(paste, x, mix.partner, box)
     return backend.in_blocks(blend, x, mix.partner, per_sample(mix.blend, rank), box)
@@ -132,12 +139,13 @@ def sides(y: Tensor, weight: Tensor | None, mix: Mix, start: int | None) -> list
     other = partners(y, mix.partner)
     other_weight = None if weight is None else partners(weight, mix.partner)
     share = mix.share
-    if start is not None and mix.box is not None:
-        y, share = ops.where(on_grid(mix.box, start, len(y.shape)), other, y), mix.blend
+    if start is not None and mix.lines:
+        box = mix.box
+        y, share = ops.where(on_grid(box, start, len(y.shape)), other, y), mix.blend
         if weight is not None:
-            rank = max(len(weight.shape), len(mix.box.shape))
+            rank = max(len(weight.shape), len(box.shape))
             other_weight = per_sample(other_weight, rank)
-            weight = ops.where(per_sample(mix.box, rank), other_weight, per_sample(weight, rank))
+            weight = ops.where(per_sample(box, rank), other_weight, per_sample(weight, rank))
     if share is None:
         return [Side(y, weight, None)]
     return [Side(y, weight, share), Side(other, other_weight, 1.0 - share)]
