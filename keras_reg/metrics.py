@@ -20,7 +20,7 @@ class ExpectedCalibrationError(keras.Metric):
     Targets are class ids, or one-hot or soft rows. Predictions with one column are binary.
 
     >>> ece = ExpectedCalibrationError()
-    >>> round(float(ece(np.array([0, 1]), np.array([[0.9, 0.1], [0.9, 0.1]]))), 5)
+    >>> round(float(ece([0, 1], [[0.9, 0.1], [0.9, 0.1]])), 5)
     0.4
 
     Args:

@@ -158,9 +158,9 @@ def test_stock_layers_do_not_wrap_uint8_around(data):
 @pytest.mark.parametrize("flip", [L.RandomFlip, layers.RandomFlip])
 def test_the_first_axis_is_always_the_batch(flip):
     spy = Spy(16)
-    model = kr.regularize(classifier((12, 3), body=[spy]), augment=flip("vertical"))
+    model = kr.regularize(classifier((12, 4), body=[spy]), augment=flip("vertical"))
     model.compile("sgd", "mse")
-    x = np.broadcast_to(np.arange(16, dtype="float32")[:, None, None], (16, 12, 3))
+    x = np.broadcast_to(np.arange(16, dtype="float32")[:, None, None], (16, 12, 4))
     for seen in steps_seen(model, spy, x, np.zeros((16, 3)), epochs=6):
         assert_close(seen, x)
 

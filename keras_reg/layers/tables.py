@@ -135,17 +135,18 @@ def check_policy(value: Any) -> Any:
         names = ", ".join(map(repr, _AUTO_AUGMENT))
         expected = f"one of {names}, or a list of lists of (operation, chance, magnitude)"
         raise checks.invalid("policy", expected, value)
-    return [
-        [
-            (
-                checks.choice("policy", name, OPERATIONS),
-                checks.number("chance", chance, "[0, 1]"),
-                checks.number("magnitude", 0 if magnitude is None else magnitude, "[0, 1]"),
-            )
-            for name, chance, magnitude in sub
-        ]
-        for sub in found
-    ]
+    return [[_check_step(*step) for step in sub] for sub in found]
+
+
+def _check_step(name: str, chance: Any, magnitude: Any) -> tuple[str, float, float]:
+    checks.choice("policy", name, OPERATIONS)
+    try:
+        shares = (chance, 0 if magnitude is None else magnitude)
+        chance, magnitude = (checks.number("policy", share, "[0, 1]") for share in shares)
+    except ValueError:
+        expected = "steps whose chance and magnitude lie in [0, 1]"
+        raise checks.invalid("policy", expected, (name, chance, magnitude)) from None
+    return name, chance, magnitude
 
 
 def _published(name: str) -> list[list[tuple[str, float, float]]]:
