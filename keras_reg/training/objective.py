@@ -1,8 +1,7 @@
 """The loss of a regularized model, in its two parts."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -34,19 +33,17 @@ class PenalizedModel(keras.Model):
         self._objective = _Objective()
 
     def test_step(self, *args: Any) -> Any:
-        with schedules.at(0), self._evaluating():
-            return super().test_step(*args)
+        with schedules.at(0):
+            return self._evaluating(super().test_step, *args)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`. The loss is the data loss, without penalties."""
-        with self._evaluating():
-            return super().evaluate(*args, **kwargs)
+        return self._evaluating(super().evaluate, *args, **kwargs)
 
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _evaluating(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before, self._objective.evaluating = self._objective.evaluating, True
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             self._objective.evaluating = before
 
