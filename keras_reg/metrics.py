@@ -84,7 +84,7 @@ class ExpectedCalibrationError(keras.Metric):
             weight = weight * per_sample(given, len(weight.shape))
         if self.ignore_class is not None and len(targets.shape) == len(weight.shape):
             weight = ops.where(targets == self.ignore_class, 0.0, weight)
-        gaps, totals = calibration.tally(targets, scores, weight, self.bins)
+        gaps, totals = calibration.tally(targets, scores, weight, bins=self.bins)
         self.gaps.assign_add(gaps)
         self.totals.assign_add(totals)
 

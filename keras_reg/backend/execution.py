@@ -93,15 +93,18 @@ def with_operators(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return function(*tensors)
 
 
-def in_blocks(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+def in_blocks(
+    function: Callable[..., Tensor], x: Tensor, *others: Tensor, parts: int = 1
+) -> Tensor:
     """`function(x, *others)`, for a function that works row by row and returns the like of `x`.
 
     PyTorch fuses nothing in eager mode, so on the CPU a large batch goes through
-    in blocks whose intermediate results stay in the cache.
+    in blocks whose intermediate results stay in the cache. For a function that holds many at
+    once, `parts` divides them further.
     """
     if NAME != "torch" or not x.is_cpu or x.requires_grad or torch.compiler.is_compiling():
         return function(x, *others)
-    rows = max(1, BLOCK_VALUES * len(x) // max(1, x.numel()))
+    rows = max(1, BLOCK_VALUES * len(x) // max(1, parts * x.numel()))
     if rows >= len(x):
         return function(x, *others)
     out = torch.empty_like(x)

@@ -114,7 +114,7 @@ class MixingLayer(RandomLayer):
             prob=prob,
             switch_prob=self.switch_prob,
         )
-        results = iter(mixed)
+        results = map(backend.stored, mixed)  # Or the model's first layer would absorb the gather.
         leaves = [
             next(results) if wanted else leaf
             for leaf, wanted in zip(leaves, blendable, strict=True)

@@ -41,7 +41,9 @@ def _jitter(
         return to_dtype(out, dtype_of(x))
 
     u = random.uniform(key, (ops.shape(images)[0], len(ranges), 1, 1, 1))
-    return backend.in_blocks(lambda x, u: on_scale(lambda x: apply(x, u), x, bounds), images, u)
+    return backend.in_blocks(
+        lambda x, u: on_scale(lambda x: apply(x, u), x, bounds), images, u, parts=3
+    )
 
 
 @register

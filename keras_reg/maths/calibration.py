@@ -2,6 +2,7 @@
 
 import math
 
+from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths.tensors import class_ids
 
@@ -22,7 +23,8 @@ def _top(targets: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     return as_logits, ops.where(valid, correct, math.nan)
 
 
-def tally(targets: Tensor, scores: Tensor, weight: Tensor, bins: int) -> tuple[Tensor, Tensor]:
+@backend.compiled
+def tally(targets: Tensor, scores: Tensor, weight: Tensor, *, bins: int) -> tuple[Tensor, Tensor]:
     """Σ weight·(correct − confidence) in each bin, for scores read as logits and as probabilities.
 
     Also three totals: the weight, the rows outside [0, 1], and those that do not sum to 1.
