@@ -9,7 +9,7 @@ import platform
 from pathlib import Path
 
 #: The cases of `--quick`, and the contenders that it leaves out.
-QUICK = ["*/256x32x32x3", "step/64x32x32x3", "scores/crossentropy/256x32000"]
+QUICK = ["256x32x32x3", "step/64x32x32x3", "scores/crossentropy/256x32000"]
 SLOW = ["all cores", "kornia", "in fit", "that fit", "AugMix*stock", "stock recipe"]
 
 

@@ -1,4 +1,4 @@
-"""A `fit` step: plain, with our recipe, and with stock layers in tf.data."""
+"""A `fit` step: plain, with our recipe, with stock layers in tf.data, and with single methods."""
 
 import functools
 import importlib.util
@@ -81,7 +81,27 @@ def resnet50(size):
         keras.config.set_dtype_policy("float32")
 
 
+def methods():
+    """Each method that has no peer, alone on the small ResNet."""
+    R, conv, given = kr.regularizers, keras.layers.Conv2D, data(64, 28, 28, 1)
+    options = {
+        "GaussianNoise": {"augment": kr.layers.GaussianNoise(5.0)},
+        "ManifoldMixUp": {"mix": kr.layers.ManifoldMixUp()},
+        "dropout": {"dropout": 0.2},
+        "label_noise": {"label_noise": 0.1},
+        "GroupLasso": {"penalties": {conv: R.GroupLasso(1e-4)}},
+        "ActivityL1": {"penalties": {keras.layers.ReLU: R.ActivityL1(1e-6)}},
+        "L0Gate": {"penalties": {conv: kr.layers.L0Gate(1e-4)}},
+        "JacobianPenalty": {"penalties": R.JacobianPenalty(0.01)},
+    }
+    models = {name: kr.regularize(small_resnet(), **option) for name, option in options.items()}
+    noisy = kr.layers.WeightNoise(small_resnet(), 0.01)
+    models["WeightNoise"] = keras.Sequential([keras.Input((28, 28, 1)), noisy])
+    return {name: plain(m, *given) for name, m in {"plain": small_resnet(), **models}.items()}
+
+
 def cases():
+    yield "methods/64x28x28x1", methods
     for size in ((64, 32, 32, 3), (64, 28, 28, 1)):
         yield f"step/{label(size)}", functools.partial(small, size)
     if GPU:
