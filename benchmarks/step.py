@@ -89,7 +89,7 @@ def methods():
         "ManifoldMixUp": {"mix": kr.layers.ManifoldMixUp()},
         "dropout": {"dropout": 0.2},
         "label_noise": {"label_noise": 0.1},
-        "GroupLasso": {"penalties": {conv: R.GroupLasso(1e-4)}},
+        "GroupLasso": {"penalties": {conv: R.GroupLasso(1e-4, groups="filters")}},
         "ActivityL1": {"penalties": {keras.layers.ReLU: R.ActivityL1(1e-6)}},
         "L0Gate": {"penalties": {conv: kr.layers.L0Gate(1e-4)}},
         "JacobianPenalty": {"penalties": R.JacobianPenalty(0.01)},

@@ -2,11 +2,12 @@
 
 import collections
 
+import keras
 import numpy as np
 import PIL.Image
 import pytest
 import torch
-from helpers import array, assert_chance, tensor
+from helpers import array, assert_chance, assert_close, gradients, tensor
 from scipy import stats
 from test_image_operations import run_amount
 from timm.data import auto_augment
@@ -307,3 +308,10 @@ def test_jitter_factors_and_rotation_angles_are_uniform():
     out = array(L.RandomRotation((-0.1, 0.3), seed=0)(ramp))[..., 0]
     turns = np.arctan2(out[:, 1, 2] - 2, out[:, 2, 3] - 2) / (2 * np.pi)
     assert stats.kstest(turns, stats.uniform(-0.1, 0.4).cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("batch", [2, 6])
+def test_a_gradient_passes_through_large_images(batch):
+    x = np.full((batch, 64, 64, 3), 0.25, "float32")
+    layer = L.RandAugment(operations="invert", num_ops=1, value_range=(0, 1))
+    assert_close(gradients(lambda x: keras.ops.sum(layer(x)), x)[0], np.full_like(x, -1))

@@ -165,6 +165,9 @@ STOCK_WARPS_COMPILE = NAME == "jax"
 #: Whether the maths runs under XLA, which fuses operations.
 FUSES = NAME != "torch"
 
+#: Whether a gradient can leave a compiled function that holds a loop.
+LOOPS_HAVE_GRADIENTS = NAME != "tensorflow"
+
 #: Whether `keras.ops.abs`, and so Keras's L1, has a gradient of 1 at zero instead of 0.
 ABS_RISES_AT_ZERO = NAME == "jax"
 

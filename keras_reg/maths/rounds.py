@@ -13,7 +13,7 @@ from keras_reg.backend import Tensor, ops
 from keras_reg.maths import geometry, groups, operations, random
 from keras_reg.maths.geometry import Sampling
 from keras_reg.maths.policy import Entries, Round, draw, names
-from keras_reg.maths.tensors import dtype_of, least, per_sample, to_dtype, widen
+from keras_reg.maths.tensors import dtype_of, is_float, least, per_sample, to_dtype, widen
 
 #: The values in an image from which they go faster apart than in one array of groups.
 _LARGE = 2**13
@@ -40,7 +40,8 @@ def apply(
     exact = backend.shapes_are_free(images)
     if sparse and exact:
         return backend.update_rows(images, rows, _exact_jobs(images, tables, rounds, how))
-    if sparse and backend.branches_are_free(images):
+    may_loop = backend.LOOPS_HAVE_GRADIENTS or not is_float(images)
+    if sparse and may_loop and backend.branches_are_free(images):
         return _one_by_one(images, rows, tables, rounds, how)
     finished = []
     for entries, drawn in zip(tables, rounds, strict=True):
