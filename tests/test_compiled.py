@@ -86,15 +86,15 @@ def test_torch_compiles_once_and_its_graph_breaks_only_where_keras_takes_gradien
     torch.compiler.reset()
     counters.clear()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
-    model, eager = everything(True), everything(False)
-    # Keras itself recompiles once if its layers' lists of losses begin empty.
-    for each in (model, eager):
-        each(np.zeros((8, *SHAPE), "float32"), training=True)
+    model = everything(True)
+    # Keras itself would compile again after the first step, which fills its lists of losses.
+    with torch.compiler.set_stance("force_eager"):
+        losses = fit(model, 1)
     with torch._dynamo.config.patch(error_on_recompile=True):  # noqa: SLF001
-        losses = fit(model, 4)
+        losses += fit(model, 3)
     reasons = list(counters["graph_break"])
     assert reasons and all("autograd.grad" in reason for reason in reasons), reasons
-    assert_close(np.array(losses), fit(eager, 4), 2e-3)
+    assert_close(np.array(losses), fit(everything(False), 4), 2e-3)
 
 
 def caller():
