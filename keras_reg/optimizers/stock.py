@@ -182,7 +182,7 @@ class Regularizing(keras.Optimizer):
         memory = ops.where(memory < distance * _MEMORY_STEPS, memory + growth, memory)
         self._memory.assign(memory)
         # With less than the optimizer's own memory, momentum would carry weights through zero.
-        return ops.maximum(ops.maximum(memory, distance * steps), 1e-12)
+        return ops.clip(ops.maximum(memory, distance * steps), 1e-12, 1e30)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         super().finalize_variable_values(var_list)
