@@ -13,7 +13,7 @@ from typing import NamedTuple
 from keras_reg import backend
 from keras_reg.backend import Tensor, ops
 from keras_reg.maths import random
-from keras_reg.maths.tensors import as_float, dtype_of, per_sample, to_dtype, widen
+from keras_reg.maths.tensors import as_float, dtype_of, is_float, per_sample, to_dtype, widen
 
 #: The values in a sample from which pasting each box is faster than masking them all.
 _LARGE = 2**14
@@ -108,7 +108,8 @@ def on_grid(values: Tensor, start: int, rank: int) -> Tensor:
 
 def mix_input(x: Tensor, mix: Mix, start: int | None) -> Tensor:
     """Pastes the box into an input on the grid, and blends any other by λ. Keeps the dtype."""
-    rank = len(x.shape)
+    # Integers are blended through several float copies.
+    rank, parts = len(x.shape), 1 if is_float(x) else 3
 
     def paste(own: Tensor, partner: Tensor, box: Tensor) -> Tensor:
         return ops.where(box, partners(x, partner), own)
@@ -119,7 +120,7 @@ def mix_input(x: Tensor, mix: Mix, start: int | None) -> Tensor:
         return to_dtype(ops.blend(own, other, share), dtype_of(x))
 
     if start is None or not mix.lines:
-        return backend.in_blocks(blend, x, mix.partner, per_sample(mix.share, rank))
+        return backend.in_blocks(blend, x, mix.partner, per_sample(mix.share, rank), parts=parts)
     if backend.shapes_are_free(x) and rank > 2 and x[0].numel() >= _LARGE:
         out = x.clone() if mix.blend is None else mix_input(x, mix._replace(share=mix.blend), None)
         lines = [on_grid(line, start, rank) for line in mix.lines]
@@ -127,7 +128,7 @@ def mix_input(x: Tensor, mix: Mix, start: int | None) -> Tensor:
     box = on_grid(mix.box, start, rank)
     if mix.blend is None:
         return backend.in_blocks(paste, x, mix.partner, box)
-    return backend.in_blocks(blend, x, mix.partner, per_sample(mix.blend, rank), box)
+    return backend.in_blocks(blend, x, mix.partner, per_sample(mix.blend, rank), box, parts=parts)
 
 
 def sides(y: Tensor, weight: Tensor | None, mix: Mix, start: int | None) -> list[Side]:
