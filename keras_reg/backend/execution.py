@@ -102,7 +102,7 @@ def in_blocks(
     in blocks whose intermediate results stay in the cache. For a function that holds many at
     once, `parts` divides them further.
     """
-    if NAME != "torch" or not x.is_cpu or x.requires_grad or torch.compiler.is_compiling():
+    if not shapes_are_free(x) or x.requires_grad:
         return function(x, *others)
     rows = max(1, BLOCK_VALUES * len(x) // max(1, parts * x.numel()))
     if rows >= len(x):

@@ -6,10 +6,11 @@ Images are `(batch, height, width, channels)` on a scale of 0 to 255, as
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from keras_reg import backend
 from keras_reg.backend import Tensor, ops
+from keras_reg.backend.eager import Job
 from keras_reg.maths import geometry, groups, operations, random
 from keras_reg.maths.geometry import Sampling
 from keras_reg.maths.policy import Entries, Round, draw, names
@@ -17,7 +18,6 @@ from keras_reg.maths.tensors import dtype_of, is_float, least, per_sample, to_dt
 
 #: The values in an image from which they go faster apart than in one array of groups.
 _LARGE = 2**13
-_Job = Callable[[Tensor, Tensor], Tensor]
 
 
 def apply(
@@ -80,7 +80,7 @@ def _warp_each(
 
 def _jobs(
     images: Tensor, entries: Entries, drawn: Round, how: Sampling, slots: Sequence[Tensor]
-) -> tuple[list[_Job], list[Tensor]]:
+) -> tuple[list[Job], list[Tensor]]:
     """A function of (images, samples) for each group, and the samples that each takes."""
     order, slots = names(entries), list(slots)
 
@@ -90,7 +90,7 @@ def _jobs(
     def warp(x: Tensor, slot: Tensor) -> Tensor:
         return _warp_each(x, Round(*(ops.take_rows(v, slot) for v in drawn)), order, how, None)
 
-    jobs: list[_Job] = [functools.partial(job, name) for name in order]
+    jobs: list[Job] = [functools.partial(job, name) for name in order]
     warps = sum(map(operations.moves, order))
     if warps > 1 and backend.calls_dominate(images):
         jobs[:warps], slots[:warps] = [warp], [ops.concatenate(slots[:warps])]
@@ -99,7 +99,7 @@ def _jobs(
 
 def _exact_jobs(
     images: Tensor, tables: Sequence[Entries], rounds: Sequence[Round], how: Sampling
-) -> Iterator[tuple[_Job, Tensor]]:
+) -> Iterator[tuple[Job, Tensor]]:
     """The jobs of all rounds, in groups without spare slots, and none for the identity."""
     for entries, drawn in zip(tables, rounds, strict=True):
         order = names(entries)
