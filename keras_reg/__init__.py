@@ -13,11 +13,14 @@ from keras_reg import (
     regularizers,
 )
 from keras_reg.calibration import calibrate
+from keras_reg.recipes.recipe import Recipe
+from keras_reg.recipes.tuning import tune
 from keras_reg.refitting import refit
 from keras_reg.stripping import strip
 from keras_reg.training.model import regularize
 
 __all__ = [
+    "Recipe",
     "calibrate",
     "callbacks",
     "compat",
@@ -32,4 +35,5 @@ __all__ = [
     "regularize",
     "regularizers",
     "strip",
+    "tune",
 ]

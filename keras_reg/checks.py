@@ -1,5 +1,6 @@
 """Argument checks. Each returns the value in its plain Python form, or raises."""
 
+import difflib
 import math
 import numbers
 from collections.abc import Collection
@@ -56,6 +57,17 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise invalid(name, "one of " + ", ".join(map(repr, options)), value)
     return value
+
+
+def known(kind: str, name: Any, options: Collection[str]) -> str:
+    """One of `options`, which are names. The error suggests the nearest."""
+    if isinstance(name, str) and name in options:
+        return name
+    spelled = str(name)[:80].lower()
+    near = difflib.get_close_matches(spelled, options, 1)
+    near = near or [option for option in options if spelled in option or option in spelled]
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    raise ValueError(f"{name!r:.80} is not a {kind}.{hint} There are: {', '.join(options)}.")
 
 
 def sequence(value: Any) -> tuple[Any, ...]:

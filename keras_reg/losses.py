@@ -40,7 +40,8 @@ class SmoothedCrossentropy(_Smoothed):
     """Crossentropy against `(1 − smoothing) · target + smoothing / K`, for K classes.
 
     Targets are class ids, one-hot rows or soft rows; their shape says which.
-    Ids are never expanded to one-hot. An id outside [0, K) gives a loss of NaN.
+    Ids are never expanded to one-hot. An id outside [0, K) gives a loss of NaN, as does a row
+    with a negative value or a sum above 1.
 
     >>> loss = SmoothedCrossentropy(0.3, from_logits=False)
     >>> round(float(loss(np.array([0]), np.array([[0.7, 0.2, 0.1]]))), 5)

@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BLOCK_VALUES = 2**20
 _XLA = {"jit_compile": True, "autograph": False}
+_CACHES: list[Any] = []
 
 
 def compiled(function: Function) -> Function:
@@ -35,6 +36,8 @@ def compiled(function: Function) -> Function:
         # Not a `partial`, whose keywords TensorFlow would inspect again on every call.
         return jit(lambda *tensors, **varying: function(*tensors, **varying, **constants))
 
+    _CACHES.append(specialize)
+
     @functools.wraps(function)
     def run(*tensors: Any, **keywords: Any) -> Any:
         if NAME == "tensorflow" and _under_xla():
@@ -50,6 +53,14 @@ def _under_xla(x: Any = None) -> bool:
     if NAME == "tensorflow":
         return bool(tf.__internal__.get_enclosing_xla_context())
     return NAME == "jax" and isinstance(x, jax.core.Tracer)
+
+
+def forget_programs() -> None:
+    """Frees compiled code, which a backend keeps after the model that it served is gone."""
+    for cache in _CACHES:
+        cache.cache_clear()
+    if NAME == "jax":
+        jax.clear_caches()
 
 
 def torch_compiling() -> bool:

@@ -6,6 +6,7 @@ import operator
 
 from keras_reg import backend
 from keras_reg.backend import Tensor, ops
+from keras_reg.maths.calibration import SUM_TOLERANCE
 from keras_reg.maths.tensors import class_ids
 
 
@@ -45,9 +46,12 @@ def smoothed(
     # since eager PyTorch would store the gradient of a mean.
     uniform = smoothing * log_p(ops.sum(values, -1) / count) if smoothing else 0.0
     if are_rows:
+        # Several labels at once, or quantities, would train on without a sign of it.
+        valid = (ops.min(targets, -1) > -0.001) & (ops.sum(targets, -1) < 1 + SUM_TOLERANCE)
         targets = targets if weights is None else targets * weights
         picked = ops.sum(ops.where(targets == 0, 0.0, values) * targets, axis=-1)
-        return (smoothing - 1.0) * picked - uniform * ops.sum(targets, axis=-1)
+        loss = (smoothing - 1.0) * picked - uniform * ops.sum(targets, axis=-1)
+        return ops.where(valid, loss, math.nan)
 
     ids, valid = class_ids(targets, classes)
     picked = log_p(ops.pick(values, ids))

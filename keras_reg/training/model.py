@@ -82,7 +82,8 @@ def regularize(
     return regularized
 
 
-def _check_model(model: Any) -> None:
+def check_model(model: Any) -> None:
+    """Raises unless `model` can be wrapped."""
     if not isinstance(model, keras.Model):
         raise checks.invalid("model", "a Keras model", model)
     if isinstance(model, RegularizedModel):
@@ -125,7 +126,7 @@ class RegularizedModel(PenalizedModel):
         seed: int | None = None,
         name: str | None = None,
     ) -> None:
-        _check_model(model)
+        check_model(model)
         steps = chain.parse(
             "augment", augment, "Pass keras_reg's MixUp, CutMix or MixUpCutMix as `mix`."
         )

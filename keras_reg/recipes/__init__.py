@@ -1,0 +1,1 @@
+"""Named sets of strengths: how they are applied to a model, and how they are searched."""
