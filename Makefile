@@ -3,13 +3,13 @@ BACKENDS ?= tensorflow jax torch
 KERAS_BACKEND ?= jax
 DEMO := .venv-demo-$(KERAS_BACKEND)
 
-.PHONY: demo test test-oldest test-gpu test-keras-cv lint bench bench-gpu
+.PHONY: demo docs ablation test test-install test-oldest test-gpu test-keras-cv lint bench bench-gpu
 
 demo: $(DEMO)/installed
 	KERAS_BACKEND=$(KERAS_BACKEND) $(DEMO)/bin/python examples/quickstart.py $(ARGS)
 
 test: VENV = .venv
-test: lint
+test: lint docs test-install
 # The lowest Keras that pyproject.toml declares, with keras-hub beside it.
 test-oldest: VENV = .venv-oldest
 test-oldest: .venv-oldest/installed
@@ -34,6 +34,16 @@ test-keras-cv: .venv/installed .venv-keras-cv/installed
 	$(@D)/bin/pip install --quiet keras-cv==0.9.0 keras==3.6.0 tensorflow-cpu==2.18.1 \
 		tensorflow-metadata==1.16.1 scikit-learn pillow
 	touch $@
+
+# ARGS are pytest's, so the choice of a git URL over a wheel has a variable of its own.
+test-install: .venv/installed
+	.venv/bin/python tests/installed.py $(KERAS_BACKEND) $(if $(GIT),--git)
+
+docs: .venv/installed
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build
+
+ablation: .venv/bench
+	KERAS_BACKEND=$(KERAS_BACKEND) .venv/bin/python -m benchmarks.ablation $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -8,8 +8,6 @@ from pathlib import Path
 import keras
 import numpy as np
 from image_data import fashion_mnist, mnist
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 from resnet import small_resnet
 
 import keras_reg as kr
@@ -23,32 +21,23 @@ def small_fashion_mnist(folder):
     return (x[:4000], y[:4000]), (x[4000:5000], y[4000:5000]), test
 
 
-def plain(learning_rate, flip):
+def plain(learning_rate, preset):
     model = small_resnet()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(learning_rate), loss, metrics=["accuracy"])
     return model, []
 
 
-def recipe(learning_rate, flip):
-    augment = [kr.layers.RandomCrop(padding=2), kr.layers.RandAugment(num_ops=1, magnitude=5 / 30)]
-    if flip:
-        augment.append(kr.layers.RandomFlip("horizontal"))
-    model = kr.regularize(
-        small_resnet(stochastic_depth=0.1),
-        augment=augment,
-        mix=kr.layers.MixUpCutMix(mixup_alpha=0.2, prob=0.5),
-    )
-    model.compile(
-        kr.optimizers.AdamW(learning_rate, weight_decay=0.05),
-        kr.losses.SmoothedCrossentropy(0.05, from_logits=True),
-        metrics=["accuracy"],
-    )
+def recipe(learning_rate, preset):
+    model = kr.Recipe.preset(preset).apply(small_resnet(), learning_rate, metrics=["accuracy"])
     # Patient, since the cosine schedule brings its gains late.
     return model, [kr.callbacks.EarlyStopping(patience=20)]
 
 
 def plot(histories, path):
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
+
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     loss, error = figure.subplots(1, 2)
     for color, (name, history) in zip(("C0", "C1"), histories.items(), strict=True):
@@ -74,6 +63,9 @@ def main():
     parser.add_argument(
         "--output", type=Path, default=Path("build/demo"), help="folder for the results"
     )
+    parser.add_argument(
+        "--no-plots", action="store_true", help="with Fashion-MNIST, it then needs a backend alone"
+    )
     args = parser.parse_args()
     fashion = args.data == "fashion-mnist"
     if args.data_dir and not fashion:
@@ -96,14 +88,16 @@ def main():
         name = build.__name__
         print(f"\nTraining: {name}")
         keras.utils.set_random_seed(args.seed)
-        model, callbacks = build(schedule, flip=fashion)
+        model, callbacks = build(schedule, "small-images" if fashion else "digits")
         start = time.perf_counter()
         history = model.fit(
             *train, BATCH_SIZE, epochs, verbose=1, callbacks=callbacks, validation_data=validation
         )
         seconds = time.perf_counter() - start
         histories[name] = history.history
-        kr.diagnostics.report(model, history, train, validation, path=args.output / f"{name}.html")
+        if not args.no_plots:
+            page = args.output / f"{name}.html"
+            kr.diagnostics.report(model, history, train, validation, path=page)
         calibrated = kr.calibrate(model, *validation)
         logits = calibrated.predict(test[0], BATCH_SIZE, verbose=0)
         raw = logits / calibrated.get_layer("temperature").scale
@@ -111,7 +105,6 @@ def main():
         error = np.mean(logits.argmax(axis=1) != test[1])
         rows.append(f"{name:8}{error:16.2%}{ece[0]:9.2%}{ece[1]:16.2%}{seconds:13.0f} s")
 
-    plot(histories, args.output / "learning_curves.png")
     sizes = f"{len(train[0]):,} training images, {len(test[0]):,} held out"
     print(f"\n{args.data} on {keras.backend.backend()}: {sizes}")
     print(
@@ -119,7 +112,9 @@ def main():
         *rows,
         sep="\n",
     )
-    print(f"Reports and learning curves: {args.output}")
+    if not args.no_plots:
+        plot(histories, args.output / "learning_curves.png")
+        print(f"Reports and learning curves: {args.output}")
 
 
 if __name__ == "__main__":

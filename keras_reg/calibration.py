@@ -10,7 +10,7 @@ import numpy as np
 from keras_reg import checks, inspection, scores
 from keras_reg.data import held_out, sources
 from keras_reg.scores import Scores
-from keras_reg.stripping import strip
+from keras_reg.stripping import exportable, strip
 
 _HOTTEST = 100.0
 
@@ -77,9 +77,8 @@ def calibrate(
         output if head is None else _scaled(output, head, f"{prefix}temperature", taken)
         for output, head, prefix in zip(keras.tree.flatten(outputs), heads, prefixes, strict=True)
     ]
-    return keras.Model(
-        inputs, keras.tree.pack_sequence_as(outputs, scaled), name=f"calibrated_{stripped.name}"
-    )
+    outputs = keras.tree.pack_sequence_as(outputs, scaled)
+    return exportable(keras.Model(inputs, outputs, name=f"calibrated_{stripped.name}"))
 
 
 def _inverse_temperature(found: Scores) -> float:

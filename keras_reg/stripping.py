@@ -29,7 +29,14 @@ def strip(model: keras.Model) -> keras.Model:
     """
     if not isinstance(model, keras.Model):
         raise checks.invalid("model", "a Keras model", model)
-    return _Stripper().layer(model)
+    stripped = _Stripper().layer(model)
+    return exportable(stripped) if inspection.has_graph(stripped) else stripped
+
+
+def exportable(model: keras.Model) -> keras.Model:
+    """Calls a graph on its own symbols, since Keras exports none to ONNX that was never called."""
+    model(replay.ends(model)[0])
+    return model
 
 
 def _ours(layer: keras.Layer) -> list[keras.Layer]:

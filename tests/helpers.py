@@ -150,3 +150,13 @@ def descend(model, optimizer, x, y, steps, loss="mse", batch_size=None, **option
 def reloaded(model, folder):
     model.save(folder / "model.keras")
     return keras.saving.load_model(folder / "model.keras")
+
+
+def residual_net(classes=3, size=8, **head):
+    """Two residual blocks on pixels of 0–255."""
+    inputs = keras.Input((size, size, 3))
+    x = keras.layers.Conv2D(4, 1)(keras.layers.Rescaling(1 / 255)(inputs))
+    for i in range(2):
+        x = keras.layers.Add(name=f"block{i}")([x, keras.layers.Conv2D(4, 1, activation="relu")(x)])
+    x = keras.layers.GlobalAveragePooling2D()(x)
+    return keras.Model(inputs, keras.layers.Dense(classes, **head)(x))

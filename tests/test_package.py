@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import BACKEND, ROOT, assert_close, run_python, slow_except_on
+from offline import RANDOM_DATA
 
 import keras_reg as kr
 
@@ -70,7 +71,8 @@ def test_only_public_keras_is_used_and_one_package_names_a_backend():
 
 
 @pytest.mark.parametrize(
-    "module", [kr.constraints, kr.losses, kr.maths.depth, kr.metrics, kr.regularizers]
+    "module",
+    [kr.constraints, kr.recipes.recipe, kr.losses, kr.maths.depth, kr.metrics, kr.regularizers],
 )
 def test_docstring_examples_run(module):
     result = doctest.testmod(module)
@@ -91,10 +93,36 @@ def test_examples_in_the_docs_run(page, rng, tmp_path, monkeypatch):
         "model": keras.Sequential([keras.Input((8, 8, 3)), layers.Flatten(), layers.Dense(10)]),
     }
     text = (ROOT / page).read_text()
+    monkeypatch.setattr(keras.datasets.fashion_mnist, "load_data", None)
+    exec(RANDOM_DATA, {})
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code.replace("epochs=100", "epochs=2"), scope)
+        exec(code.replace("epochs=100", "epochs=2").replace("trials=20", "trials=1"), scope)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert ((ROOT / page).parent / link).exists()
+
+
+def test_the_ablation_keeps_its_runs_and_chooses_without_the_test_set(
+    tmp_path, monkeypatch, capsys
+):
+    from benchmarks.ablation import runs, tasks
+
+    data = tasks.TASKS["tabular"].data["breast_cancer"](None, 0)
+    rows = [{row.tobytes() for row in part[0]} for part in (data.train, data.choice, data.test)]
+    assert sum(map(len, rows)) == len(set.union(*rows)) == 569
+
+    def table(data, *arguments):
+        task = tasks.TASKS["tabular"]._replace(data={"cancer": lambda *_: data}, epochs=2)
+        monkeypatch.setitem(tasks.TASKS, "tabular", task)
+        common = ["", "tabular", "--seeds", "0", "--results", str(tmp_path)]
+        monkeypatch.setattr(sys, "argv", [*common, *arguments])
+        runpy.run_module("benchmarks.ablation", run_name="__main__")
+        return capsys.readouterr().out
+
+    assert "| none | 1 |" in table(data._replace(test=None), "--choose", "--rows", "none")
+    first = table(data, "--rows", "^recipe")
+    assert float(re.search(r"\| recipe \| 1 \| ([\d.]+)", first)[1]) < 15  # A constant errs on 37%.
+    monkeypatch.setattr(runs, "run", None)
+    assert table(data, "--rows", "^recipe") == first
 
 
 @slow_except_on("jax")

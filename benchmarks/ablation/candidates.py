@@ -31,6 +31,7 @@ CANDIDATES = {
         {**_TUNING, **_ONE_OPERATION, "erasing": 0.25},
         {**_TUNING, "resized_crop": 0.2, "mixup": 0.2, "stochastic_depth": 0.1},
         {**_TUNING, "resized_crop": 0.2, "dropout": 0.3, "erasing": 0.25},
+        _TUNING,
     ],
     "tabular": [
         {},
@@ -39,6 +40,9 @@ CANDIDATES = {
         {"weight_decay": 1.0, "noise": 0.3, "mixup": 0.4, "dropout": 0.3},
         {"weight_decay": 3.0, "noise": 0.5, "mixup": 0.4},
         {"weight_decay": 0.3, "noise": 0.8, "mixup": 0.4, "dropout": 0.3},
+        {"weight_decay": 1.0, "noise": 0.5, "mixup": 0.4},
+        {"weight_decay": 0.3, "noise": 0.5, "mixup": 1.0},
+        {"weight_decay": 0.3, "noise": 0.5},
     ],
     "time-series": [
         {},
@@ -46,5 +50,8 @@ CANDIDATES = {
         {"weight_decay": 0.3, "noise": 0.1, "mixup": 0.4},
         {"weight_decay": 0.3, "cutmix": 1.0, "mix_prob": 0.5},
         {"weight_decay": 1.0, "mixup": 0.4, "cutmix": 1.0},
+        {"weight_decay": 1.0, "cutmix": 0.2, "mix_prob": 0.5},
+        {"weight_decay": 1.0, "cutmix": 1.0, "mix_prob": 0.25, "dropout": 0.1},
+        {"weight_decay": 3.0, "cutmix": 1.0, "mix_prob": 0.25},
     ],
 }

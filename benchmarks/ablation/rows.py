@@ -20,6 +20,16 @@ _METHODS = {
     "erasing": ["erasing"],
 }
 
+#: What a preset goes without. Each is run alone, and added to the preset.
+_LEFT_OUT = {
+    "small-images": {
+        "stochastic depth 0.1": {"stochastic_depth": 0.1},
+        "RandAugment 1 at 0.17": {"rand_augment": 0.17, "num_ops": 1},
+        "erasing 0.25": {"erasing": 0.25},
+    },
+    "tabular": {"dropout 0.3": {"dropout": 0.3}},
+}
+
 
 class Row(NamedTuple):
     name: str
@@ -95,4 +105,7 @@ def ablation(task):
         for method, names in used.items():
             changed = base.replace(**{name: getattr(source, name) for name in names})
             rows.append(Row(label.format(method), changed, seeds=seeds))
+    for method, strengths in _LEFT_OUT.get(task, {}).items():
+        rows.append(Row(f"{method} alone", off.replace(**strengths), seeds=seeds))
+        rows.append(Row(f"with {method}", recipe.replace(**strengths), seeds=seeds))
     return rows + [Row(f"{name} alone", None, name, seeds) for name in _OTHERS_ON.get(task, ())]

@@ -172,8 +172,8 @@ class TrivialAugment(PolicyLayer):
     Args:
         magnitude: The largest magnitude, in [0, 1]. Each image's is one of 31 from 0 to it.
         operations: A list of names, or a dict from names to their amount at magnitude 1.
-        value_range, interpolation, fill_value, mask_fill_value, dense_targets,
-            data_format, seed: As in `RandAugment`.
+        **kwargs: `value_range`, `interpolation`, `fill_value`, `mask_fill_value`,
+            `dense_targets`, `data_format` and `seed`, as in `RandAugment`.
     """
 
     arguments = ("magnitude", "operations", *_COMMON)
@@ -199,8 +199,8 @@ class AutoAugment(PolicyLayer):
     Args:
         policy: `"imagenet"`, `"cifar10"`, `"svhn"`, or a list of sub-policies, each a
             list of `(operation, chance, magnitude)` with the magnitude in [0, 1].
-        value_range, interpolation, fill_value, mask_fill_value, dense_targets,
-            data_format, seed: As in `RandAugment`.
+        **kwargs: `value_range`, `interpolation`, `fill_value`, `mask_fill_value`,
+            `dense_targets`, `data_format` and `seed`, as in `RandAugment`.
     """
 
     arguments = ("policy", *_COMMON)

@@ -126,7 +126,7 @@ def _split(train: tuple[Any, ...], validation: Any, share: float | None) -> tupl
     count = len(keras.tree.flatten(train[0])[0])
     if not 0 < (cut := math.floor(count * (1 - share))) < count:
         raise checks.invalid("validation_split", f"a part of the {count} samples", share)
-    return tuple(  # type: ignore[return-value]
+    return tuple(
         keras.tree.map_structure(lambda v, part=part: v if v is None else v[part], train)
         for part in (slice(cut), slice(cut, None))
     )
