@@ -127,22 +127,34 @@ def test_logits_and_probabilities_are_told_apart(head, rng):
     assert_close(loss(y, out), -((0.7 * np.eye(3)[y] + 0.1) * log_p).sum(1).mean(), 1e-4)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: Hidden(keras.ops.softmax, built=False), lambda: graph(keras.ops.sigmoid)]
-)
-def test_a_model_that_does_not_show_its_outputs_must_be_told(make):
+def test_small_logits_and_sigmoids_are_told_apart_in_a_subclass():
+    small = Hidden(lambda z: z)
+    small.set_weights([np.zeros((4, 3)), np.full(3, 0.3)])
+    assert Recipe().apply(small).loss.from_logits
+    loss = Recipe().apply(Hidden(keras.ops.sigmoid)).loss
+    assert isinstance(loss, kr.losses.SmoothedBinaryCrossentropy) and not loss.from_logits
+    with pytest.raises(ValueError, match="must agree"):
+        Recipe().apply(Hidden(keras.ops.sigmoid), from_logits=True)
+
+
+def test_a_model_that_does_not_show_its_outputs_must_be_told():
+    unclear = graph(lambda z: keras.ops.exp(-z * z - 5))
     with pytest.raises(ValueError, match="`from_logits` must be True or False"):
-        Recipe().apply(make())
-    assert Recipe().apply(make(), from_logits=False).loss.from_logits is False
+        Recipe().apply(unclear)
+    assert Recipe().apply(unclear, from_logits=False).loss.from_logits is False
+    with pytest.raises(ValueError, match="must be built"):
+        Recipe().apply(Hidden(keras.ops.softmax, built=False), from_logits=True)
 
 
 def test_one_unbounded_output_is_not_guessed_and_its_metrics_read_logits():
     with pytest.raises(ValueError, match="a logit or a quantity"):
         Recipe().apply(linear([1.0]))
-    metrics = ["accuracy", "auc", "recall"]
+    metrics = ["accuracy", "auc", "recall", "f1_score"]
     model = Recipe().apply(linear([1.0]), metrics=metrics, from_logits=True)
-    found = model.evaluate(np.float32([[-3], [-2], [0.2], [2]]), np.array([0, 0, 1, 1]), verbose=0)
-    assert_close(np.array(found[1:]), [1, 1, 1])
+    found = model.evaluate(
+        np.float32([[-3], [-2], [0.2], [2]]), np.float32([[0], [0], [1], [1]]), verbose=0
+    )
+    assert_close(np.hstack(array(found[1:])), [1, 1, 1, 1])
     for metric in (keras.metrics.AUC(), keras.metrics.Precision(), keras.metrics.BinaryAccuracy()):
         with pytest.raises(ValueError, match="`metrics` must read logits"):
             Recipe().apply(linear([1.0]), metrics=[metric], from_logits=True)
@@ -158,13 +170,50 @@ def test_sigmoids_are_separate_labels_and_logits_refuse_several():
     assert np.isnan(array(Recipe().apply(linear(np.eye(3))).loss(y, x)))
 
 
-def test_a_compiled_model_keeps_its_loss():
+def test_a_compiled_model_keeps_its_loss_metrics_and_learning_rate():
     model = stack()
     model.compile(loss=keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1))
     loss = Recipe(label_smoothing=0.2).apply(model).loss
     assert (loss.smoothing, loss.ignore_class, loss.from_logits) == (0.2, -1, True)
-    model.compile(loss="mae")
-    assert Recipe(mixup=0.2).apply(model).loss == "mae"
+    model.compile(keras.optimizers.Adam(1e-5), "mae", metrics=["mse"])
+    applied = Recipe(mixup=0.2).apply(model)
+    assert (applied.loss, applied.get_compile_config()["metrics"]) == ("mae", ["mse"])
+    assert applied.optimizer.learning_rate.numpy() == pytest.approx(1e-5)
+    under_sgd = Recipe(optimizer="sgd").apply(model)
+    assert under_sgd.optimizer.learning_rate.numpy() == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("recipe", [Recipe(noise=0.1), Recipe(mixup=0.2)])
+def test_ids_in_a_column_of_floats_are_not_spoiled(recipe):
+    table = keras.Input((3,))
+    embedded = layers.Embedding(9, 2)(keras.ops.cast(table[:, 0], "int32"))
+    model = keras.Model(table, layers.Dense(3)(layers.Concatenate()([embedded, table[:, 1:]])))
+    with pytest.raises(ValueError, match="would change the ids"):
+        recipe.apply(model)
+
+
+@pytest.mark.parametrize("horizon", [(4, 2), (12,)])
+def test_signals_take_their_preset_for_forecasts_and_refuse_that_of_images(horizon, rng):
+    head = [layers.Flatten(), layers.Dense(int(np.prod(horizon))), layers.Reshape(horizon)]
+    model = keras.Sequential([keras.Input((12, 2)), layers.Conv1D(2, 3), *head])
+    with pytest.raises(ValueError, match="augments images"):
+        Recipe(flip=True).apply(model, loss="mse")
+    model = Recipe.preset("time-series").apply(model, loss="mse")
+    x, y = (rng.normal(size=(4, *shape)).astype("float32") for shape in ((12, 2), horizon))
+    assert np.isfinite(model.train_on_batch(x, y))
+
+
+def test_a_binary_mask_takes_its_fill_value(images):
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(1, 1, activation="sigmoid")])
+    model = Recipe(crop=1, cutmix=1).apply(model, mask_fill_value=0)
+    assert np.isfinite(model.train_on_batch(images[0], images[0][..., :1] // 128))
+
+
+@pytest.mark.parametrize(("scale", "value_range"), [(1.0, (0, 1)), (1 / 255, (0, 255))])
+def test_images_on_another_scale_than_their_range_are_refused(images, scale, value_range):
+    model = Recipe(flip=True, erasing=0.5).apply(classifier(), value_range=value_range)
+    with pytest.raises(ValueError, match="`value_range` must be the black and white"):
+        model.fit(images[0] * scale, images[1])
 
 
 def test_several_inputs_and_outputs(rng):
@@ -173,10 +222,11 @@ def test_several_inputs_and_outputs(rng):
     model = keras.Model(inputs, {"kind": layers.Dense(3, "softmax")(x), "age": layers.Dense(1)(x)})
     recipe, loss = Recipe(noise=0.1, label_smoothing=0.1), {"kind": "crossentropy", "age": "mse"}
     with pytest.raises(ValueError, match="`input_key` must be"):
-        recipe.apply(model, loss=loss)
-    with pytest.raises(ValueError, match="holds ids"):
+        recipe.apply(model, loss=loss, input_key="tabel")
+    with pytest.raises(ValueError, match="not ids"):
         recipe.apply(model, loss=loss, input_key="word")
-    model = recipe.apply(model, loss=loss, metrics={"kind": ["accuracy"]}, input_key="table")
+    model = recipe.apply(model, loss=loss, metrics={"kind": ["accuracy"]})
+    assert len(model.augment) == 1
     assert (model.loss["kind"].from_logits, model.loss["kind"].smoothing) == (False, 0.1)
     data = {"table": rng.normal(size=(6, 4)), "word": np.arange(6) % 5}
     logs = model.fit(data, {"kind": np.arange(6) % 3, "age": rng.normal(size=6)}, verbose=0).history
@@ -203,6 +253,7 @@ def test_own_layers_penalties_and_a_range_join_the_recipe():
         (Recipe(stochastic_depth=0.1), {}, r"replace\(stochastic_depth=0\).*no residual block"),
         (Recipe(label_smoothing=0.1), {"loss": "mse"}, r"replace\(label_smoothing=0\)"),
         (Recipe(flip=True), {}, "augments images"),
+        (Recipe(), {"loss": "kl_divergence"}, "must agree"),
         (Recipe(), {"learning_rate": "fast"}, "learning_rate='fast'"),
         (Recipe(), {"optimizer": "sgd"}, "left to the recipe"),
         (Recipe(), {"loss": keras.losses.CategoricalFocalCrossentropy()}, "must agree"),

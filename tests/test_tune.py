@@ -74,7 +74,11 @@ test_tune.search(trials=7, storage={str(tmp_path / "killed.db")!r}, callbacks=[c
 def test_the_file_of_another_search_is_refused_and_kept(tmp_path):
     path = tmp_path / "search.db"
     search(trials=1, storage=path)
-    for name, change in {"data": {"y": X}, "epochs": {"epochs": 2}}.items():
+    for name, change in {
+        "set of data": {"y": X},
+        "epochs": {"epochs": 2},
+        "loss": {"loss": "mae"},
+    }.items():
         with pytest.raises(ValueError, match=f"another {name}"):
             search(trials=2, storage=path, **change)
     assert len(trials(path)) == 1
@@ -115,6 +119,18 @@ def test_diverging_trials_are_no_result_and_the_weights_come_back():
     with pytest.raises(ValueError, match="No trial gave a finite"):
         search(model, y=X * np.nan, trials=1)
     assert model.get_weights()[0] == 1.5
+
+
+def test_a_split_of_data_that_is_sorted_by_class_is_refused():
+    with pytest.raises(ValueError, match="must be shuffled"):
+        kr.tune(
+            linear([[1, 2, 3]]),
+            np.ones((30, 1)),
+            np.arange(30) // 10,
+            preset="tabular",
+            epochs=1,
+            validation_split=0.3,
+        )
 
 
 def test_strengths_are_searched_together_within_their_bounds():

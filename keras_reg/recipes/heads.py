@@ -1,6 +1,7 @@
 """Finds out whether each output of a model holds logits or probabilities."""
 
-import contextlib
+import functools
+import math
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -8,11 +9,12 @@ import numpy as np
 from keras import activations, layers
 
 from keras_reg import inspection
-from keras_reg.data.held_out import to_numpy
+from keras_reg.data.held_out import Array, to_numpy
 from keras_reg.maths.calibration import SUM_TOLERANCE
 from keras_reg.maths.tensors import is_float
 from keras_reg.surgery import replay
 from keras_reg.surgery.graph import Graph, Value
+from keras_reg.training.network import Overrides
 
 #: "bounded" outputs lay in [0, 1] when tried, as a sigmoid's do, and as small logits may.
 Kind = Literal["logits", "softmax", "sigmoid", "bounded", "unknown"]
@@ -24,6 +26,7 @@ _ACTIVATIONS: dict[Any, Kind] = {
     activations.log_softmax: "logits",
     activations.linear: "logits",
 }
+_ACTIVATING = (layers.Activation, layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _KEEP_THE_KIND = (
     *(layers.Dropout, layers.Identity, layers.Flatten, layers.Reshape),
     *(layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D),
@@ -48,11 +51,13 @@ def find(model: keras.Model) -> tuple[list[Head], Any]:
         structure, heads = 0, [Head("unknown")]
         if inspection.is_graph(model) and model.layers:
             heads = [_from_layer(model.layers[-1]) or Head("unknown")]
-    if any(head.kind == "unknown" for head in heads) and (outputs := _tried(model)) is not None:
-        tried = [_from_values(to_numpy(y)) for y in keras.tree.flatten(outputs)]
-        if not inspection.has_graph(model):
-            return tried, outputs
-        heads = [b if a.kind == "unknown" else a for a, b in zip(heads, tried, strict=True)]
+    if any(head.kind == "unknown" for head in heads):
+        outputs, activated = _tried(model)
+        if outputs is not None:
+            tried = [_from_values(_as_array(y), activated) for y in keras.tree.flatten(outputs)]
+            if not inspection.has_graph(model):
+                return tried, outputs
+            heads = [b if a.kind == "unknown" else a for a, b in zip(heads, tried, strict=True)]
     return heads, structure
 
 
@@ -80,8 +85,20 @@ def _from_graph(output: Value) -> Head:
     return head._replace(width=output.shape[head.axis] if len(output.shape) > 1 else 1)
 
 
-def _from_values(y: Any) -> Head:
-    y = y.astype("float32") if y.ndim > 1 else y.astype("float32")[:, None]
+def _as_array(y: Any) -> Array:
+    values = to_numpy(keras.ops.cast(y, "float32"))
+    return values if values.ndim > 1 else values[:, None]
+
+
+def _from_values(y: Array, activated: list[tuple[Any, Any]]) -> Head:
+    """By the layer whose result `y` is, or is the sigmoid of, and else by its values."""
+    for layer, result in reversed(activated):
+        if math.prod(result.shape) == y.size:
+            z, head = _as_array(result).reshape(y.shape), _from_layer(layer)
+            if head is not None and head.kind != "unknown" and np.array_equal(y, z):
+                return head._replace(width=y.shape[head.axis])
+            if np.allclose(y, (1 + np.tanh(z / 2)) / 2, atol=0.005):
+                return Head("sigmoid", -1, y.shape[-1])
     if y.min() < 0 or y.max() > 1:
         return Head("logits", -1, y.shape[-1])
     for axis in (-1, 1):
@@ -90,8 +107,8 @@ def _from_values(y: Any) -> Head:
     return Head("bounded", -1, y.shape[-1])
 
 
-def _tried(model: keras.Model) -> Any:
-    """The outputs for random inputs, or `None` if the model's inputs are not known."""
+def _tried(model: keras.Model) -> tuple[Any, list[tuple[Any, Any]]]:
+    """The outputs for random inputs, if it takes them, and each activation's layer and result."""
     rng = np.random.default_rng(0)
 
     def example(x: keras.KerasTensor) -> Any:
@@ -105,8 +122,21 @@ def _tried(model: keras.Model) -> Any:
     elif model.built and (config := model.get_build_config()) and "input_shape" in config:
         inputs = keras.tree.map_shape_structure(keras.KerasTensor, config["input_shape"])
     else:
-        return None
-    # The inputs are made up, so a model's own code may refuse them in any way.
-    with contextlib.suppress(Exception):
-        return model(keras.tree.map_structure(example, inputs), training=False)
-    return None
+        return None, []
+    activated: list[tuple[Any, Any]] = []
+
+    def noting(layer: keras.Layer, activation: Any, x: Any) -> Any:
+        activated.append((layer, activation(x)))
+        return activated[-1][1]
+
+    watched = [part for part in inspection.walk(model) if isinstance(part, _ACTIVATING)]
+    overrides = Overrides()
+    overrides.enter(
+        [(x, "activation", functools.partial(noting, x, x.activation)) for x in watched]
+    )
+    try:
+        return model(keras.tree.map_structure(example, inputs), training=False), activated
+    except Exception:  # The inputs are made up, so a model's own code may refuse them in any way.
+        return None, []
+    finally:
+        overrides.leave()

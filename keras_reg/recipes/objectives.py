@@ -1,5 +1,6 @@
 """The loss and metrics of a recipe, matched to what each output of the model holds."""
 
+import re
 from typing import Any
 
 import keras
@@ -22,6 +23,8 @@ _NAMES = {
     **dict.fromkeys(("crossentropy", "ce"), None),
 }
 _SHOWS_LOGITS = {"logits": True, "softmax": False, "sigmoid": False}
+_READS_PROBABILITIES = "crossentropy|^kl(d|divergence)$|^dice$|^tversky$"
+_JUST_ABOVE_ZERO = 1e-9  # F-scores refuse a threshold of 0.
 _KEPT = ("axis", "ignore_class", "class_weight", "reduction")
 
 
@@ -36,7 +39,7 @@ class Objective:
     """Reads the outputs of a model. Call `losses` first, which tells `metrics` their task."""
 
     def __init__(self, model: keras.Model, from_logits: bool | None) -> None:
-        self._name = model.name
+        self._name, self._built = model.name, model.built
         self._stated = None if from_logits is None else checks.boolean("from_logits", from_logits)
         self._heads, self._structure = heads.find(model)
         paths = [path for path, _ in keras.tree.flatten_with_path(self._structure)]
@@ -85,7 +88,7 @@ class Objective:
         else:
             if "from_logits" in config:
                 self._gives_logits(head, config["from_logits"])
-            elif "crossentropy" in _spelled(given):
+            elif re.search(_READS_PROBABILITIES, _spelled(given) or _spelled(type(given))):
                 self._gives_logits(head, False)
             return given
         if given is None and head.width == 1 and head.kind == "logits" and self._stated is None:
@@ -105,6 +108,11 @@ class Objective:
 
     def _gives_logits(self, head: Head, by_loss: bool | None) -> bool:
         """What the model, the argument and the loss say, which must be one thing."""
+        if head.kind == "unknown" and not self._built:
+            raise ValueError(
+                f"`model` must be built, to show whether it gives logits or probabilities. Call it "
+                f"on a batch first. Received: {self._name}, which is not."
+            )
         claims = {
             self._name: _SHOWS_LOGITS.get(head.kind),
             "`from_logits`": self._stated,
@@ -145,7 +153,7 @@ class Objective:
         if not (isinstance(metric, keras.Metric) and type(metric).__module__.startswith("keras")):
             return given
         config = metric.get_config()
-        changes = _for_outputs(config, logits)
+        changes = _for_outputs(config, logits, isinstance(loss, SmoothedBinaryCrossentropy))
         if changes and not spelled:
             wanted = ", ".join(f"{key}={value}" for key, value in changes.items())
             raise ValueError(
@@ -160,11 +168,13 @@ class Objective:
         return type(metric).from_config({**config, **changes, "name": name}) if changes else given
 
 
-def _for_outputs(config: dict[str, Any], logits: bool) -> dict[str, Any]:
+def _for_outputs(config: dict[str, Any], logits: bool, binary: bool) -> dict[str, Any]:
     """What must change in the arguments of a stock metric, for it to read these outputs."""
     if config.get("from_logits") is not None:
         return {} if config["from_logits"] == logits else {"from_logits": logits}
+    if binary and config.get("threshold", 0) is None:  # An F-score then counts the top label alone.
+        return {"threshold": _JUST_ABOVE_ZERO if logits else 0.5}
     if logits and config.get("threshold") == 0.5:
-        return {"threshold": 0.0}
+        return {"threshold": _JUST_ABOVE_ZERO}
     by_default = config.get("thresholds", 0) is None and config.get("top_k") is None
     return {"thresholds": 0.0} if logits and by_default else {}

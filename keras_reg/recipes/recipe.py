@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_reg import checks
-from keras_reg.recipes import applying
+from keras_reg.recipes import applying, inputs
 from keras_reg.recipes.presets import PRESETS
 
 FORMAT_VERSION = 1
@@ -120,27 +120,33 @@ class Recipe:
         loss: Any = None,
         from_logits: bool | None = None,
         value_range: Any = None,
+        mask_fill_value: float | None = None,
+        dense_targets: bool | None = None,
+        input_key: Any = None,
         augment: Any = None,
-        input_key: str | int | None = None,
         penalties: Any = None,
         seed: int | None = None,
         **compile_arguments: Any,
     ) -> keras.Model:
         """Returns `model` regularized and compiled, with each of these methods in force.
 
-        A method that cannot act on the model is an error.
+        A method that cannot act on the model is an error. A compiled model's own learning rate,
+        loss and metrics serve where none are given.
 
         Args:
             model: Any model that `regularize` takes. Its weights are shared.
             learning_rate: A number or a schedule. By default 0.001 for AdamW and 0.01 for SGD.
             metrics: As in `compile`.
-            loss: As in `compile`. By default the model's own, if it is compiled, and else
-                the crossentropy that fits its last layer. Crossentropies get the smoothing.
+            loss: As in `compile`. By default the crossentropy that fits the last layer.
+                Crossentropies get the smoothing.
             from_logits: Whether the model gives logits. It is needed only where the model does
                 not show it, and is an error where the model shows otherwise.
             value_range: `(black, white)` of images that are not `uint8`.
+            mask_fill_value: For segmentation masks, the value outside a moved image.
+            dense_targets: Whether targets lie on the input, where their shape leaves that open.
+            input_key: The key or position of the input to augment, or a list of them. By default
+                the only image gets the image layers, and all real numbers get the noise.
             augment: Further layers, which run ahead of the recipe's.
-            input_key: The key or position of the input to augment, where that is not clear.
             penalties: As in `regularize`.
             seed: As in `regularize`.
             **compile_arguments: Others of `compile`, such as `jit_compile`.
@@ -148,10 +154,12 @@ class Recipe:
         if "optimizer" in compile_arguments:
             expected = 'left to the recipe, as in `recipe.replace(optimizer="sgd")`'
             raise checks.invalid("optimizer", expected, compile_arguments["optimizer"])
-        steps = applying.augmentation(self, model, value_range, augment, input_key)
-        regularized = applying.regularized(self, model, steps, penalties, seed)
-        compiled = {"metrics": metrics, **compile_arguments}
-        applying.compile_(self, regularized, learning_rate, loss, from_logits, compiled)
+        data = inputs.Data(value_range, mask_fill_value, dense_targets, input_key)
+        regularized = applying.regularized(
+            self, model, data, augment, penalties=penalties, seed=seed
+        )
+        compile_arguments.update(learning_rate=learning_rate, loss=loss, metrics=metrics)
+        applying.compile_(self, regularized, from_logits, **compile_arguments)
         return regularized
 
     def to_json(self) -> str:

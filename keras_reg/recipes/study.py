@@ -81,8 +81,8 @@ class Study:
             if changed := [key for key in setting if stored.get(key) != setting[key]]:
                 raise ValueError(
                     "`storage` must hold this search, but its scores come from another "
-                    f"{' and '.join(changed)}. Nothing was changed. Give each search its own file. "
-                    f"Received: storage={str(path)!r}."
+                    f"{', and another '.join(changed)}. Nothing was changed. Give each search its "
+                    f"own file. Received: storage={str(path)!r}."
                 )
         self._study.set_user_attr("setting", setting)
         for trial in self._study.get_trials(False, [TrialState.RUNNING]):

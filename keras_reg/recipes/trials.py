@@ -8,11 +8,16 @@ from typing import Any
 
 import keras
 
-from keras_reg import backend, checks
+from keras_reg import backend, checks, inspection
 from keras_reg.callbacks import monitors, snapshots
 from keras_reg.data import held_out, sources
 from keras_reg.losses import SmoothedBinaryCrossentropy, SmoothedCrossentropy
+from keras_reg.optimizers.stock import unwrapped
 from keras_reg.recipes.recipe import Recipe
+
+
+def _name(x: Any) -> str:
+    return x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__)
 
 
 class _Watching(keras.callbacks.Callback):
@@ -89,21 +94,25 @@ class Trials:
 
     def setting(self) -> dict[str, Any]:
         """What scores depend on, so that those of two searches are never compared."""
-        digest = hashlib.sha256()
+        digest, weights = hashlib.sha256(), self._fit.get("class_weight") or {}
         for array in keras.tree.flatten([tuple(sources.as_batch(part)) for part in self._arrays]):
             if array is not None:
                 values = held_out.to_numpy(array)
                 digest.update(
                     repr((values.shape, values[:: len(values) // 64 + 1].tolist())).encode()
                 )
-        optimizer = self._first.optimizer
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         return {
             "model": [list(weight.shape) for weight in self._model.weights],
-            "data": digest.hexdigest(),
+            "set of layers": [
+                [type(layer).__name__, _name(getattr(layer, "activation", None))]
+                for layer in inspection.walk(self._model)
+            ],
+            "loss": list(map(_name, keras.tree.flatten(self._first.loss))),
+            "class_weight": sorted([int(k), float(w)] for k, w in weights.items()),
+            "set of data, or split": digest.hexdigest(),
             "monitor": self.monitor.name,
             "batch_size": self._fit["batch_size"],
-            "learning_rate": optimizer.get_config()["learning_rate"],
+            "learning_rate": unwrapped(self._first.optimizer).get_config()["learning_rate"],
         }
 
     def run(self, recipe: Recipe, trial: Any, verbose: bool) -> tuple[float | None, str]:
@@ -128,6 +137,7 @@ class Trials:
         data = self._validation
         x, y, weight = sources.as_batch(data) if sources.is_arrays(data) else (data, None, None)
         size = self._fit["batch_size"] if sources.is_arrays(data) else None
-        results = model.evaluate(x, y, size, 0, weight, return_dict=True)
+        steps = self._fit.get("validation_steps")
+        results = model.evaluate(x, y, size, 0, weight, steps, return_dict=True)
         value, _ = self.monitor.read(model, {f"val_{k}": v for k, v in results.items()})
         return self.monitor.sign(model) * value, f"{self.monitor.name} {value:.4g}"

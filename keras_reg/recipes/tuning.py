@@ -7,14 +7,23 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_reg import checks
+from keras_reg.data import held_out
 from keras_reg.recipes import space
 from keras_reg.recipes.recipe import Recipe
 from keras_reg.recipes.trials import Trials
 from keras_reg.training.model import check_model
 
-_FOR_FIT = ("sample_weight", "class_weight", "shuffle", "steps_per_epoch", "callbacks")
+_FOR_FIT = (
+    "sample_weight",
+    "class_weight",
+    "shuffle",
+    "callbacks",
+    "steps_per_epoch",
+    "validation_steps",
+)
 
 
 def tune(
@@ -59,7 +68,8 @@ def tune(
         seed: Seeds the search, and through `keras.utils.set_random_seed` each trial alike.
         verbose: Whether to show progress.
         **arguments: Those of `Recipe.apply`, such as `learning_rate` and `metrics`, and `fit`'s
-            `sample_weight`, `class_weight`, `shuffle`, `steps_per_epoch` and `callbacks`.
+            `sample_weight`, `class_weight`, `shuffle`, `callbacks`, `steps_per_epoch` and
+            `validation_steps`.
     """
     try:
         from keras_reg.recipes.study import Study
@@ -81,7 +91,7 @@ def tune(
     fit = {name: arguments.pop(name) for name in _FOR_FIT if name in arguments}
     known = {*_parameters(Recipe.apply), *_parameters(keras.Model.compile), *_FOR_FIT}
     for name in arguments:
-        checks.known("argument of `tune`", name, sorted(known | _parameters(tune)))
+        checks.known("keyword of `tune`", name, sorted(known | _parameters(tune)))
     train, validation = _split(
         (x, y, fit.pop("sample_weight", None)), validation_data, validation_split
     )
@@ -126,6 +136,13 @@ def _split(train: tuple[Any, ...], validation: Any, share: float | None) -> tupl
     count = len(keras.tree.flatten(train[0])[0])
     if not 0 < (cut := math.floor(count * (1 - share))) < count:
         raise checks.invalid("validation_split", f"a part of the {count} samples", share)
+    y = held_out.to_numpy(keras.tree.flatten(train[1])[0])
+    runs = 1 + (y[1:] != y[:-1]).reshape(count - 1, -1).any(1).sum()
+    if 1 < runs <= count // 10 and runs == len(np.unique(y, axis=0)):
+        raise ValueError(
+            "`validation_split` takes the end of the arrays, so they must be shuffled. Received: "
+            "samples that are sorted by class."
+        )
     return tuple(
         keras.tree.map_structure(lambda v, part=part: v if v is None else v[part], train)
         for part in (slice(cut), slice(cut, None))

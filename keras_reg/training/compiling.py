@@ -28,6 +28,17 @@ def attach(optimizer: Any, model: keras.Model, penalties: Penalties) -> None:
                 )
 
 
+def arguments(model: keras.Model) -> dict[str, Any] | None:
+    """Those that `model` was compiled with, but for the optimizer and the loss.
+
+    Keras shows `metrics` only in serialized form, so unregistered functions make this `None`.
+    """
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError, ValueError):
+        saved = {**model.get_compile_config(), "optimizer": None, "loss": None}
+        return dict(keras.saving.deserialize_keras_object(saved))
+    return None
+
+
 def take_over(regularized: keras.Model, model: keras.Model) -> None:
     """Compiles `regularized` as `model` is compiled, or leaves that to the user."""
     optimizer = model.optimizer
@@ -38,14 +49,8 @@ def take_over(regularized: keras.Model, model: keras.Model) -> None:
             optimizer = state.fresh(optimizer)
         elif regularized.gates and optimizer.built:
             return  # It has no state for the gates, and a copy would lose its exclusions.
-    # Keras shows `metrics` only in serialized form, from which unregistered functions
-    # cannot be rebuilt. The result then stays uncompiled, and `fit` asks for `compile`.
-    config = None
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError, ValueError):
-        saved = {**model.get_compile_config(), "optimizer": None, "loss": None}
-        config = keras.saving.deserialize_keras_object(saved)
-    if config is None:
-        return
+    if (config := arguments(model)) is None:
+        return  # It stays uncompiled, and `fit` asks for `compile`.
     scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     config.update(optimizer=optimizer, loss=model.loss, auto_scale_loss=scaled)
     regularized.compile(**config)

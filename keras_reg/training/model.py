@@ -13,8 +13,9 @@ from keras_reg.layers.manifold import ManifoldMixUp
 from keras_reg.layers.mixing import MixingLayer
 from keras_reg.maths.tensors import dtype_of
 from keras_reg.optimizers.stock import Regularizing, step_count, unwrapped
+from keras_reg.surgery import ids
 from keras_reg.surgery.depth import Block, Blocks
-from keras_reg.training import batch, compiling
+from keras_reg.training import batch, compiling, ranges
 from keras_reg.training.labels import LabelNoise
 from keras_reg.training.mixed import MixedLoss, MixedMetric
 from keras_reg.training.network import Network
@@ -134,6 +135,8 @@ class RegularizedModel(PenalizedModel):
             expected = "one mixing layer, from keras_reg and not from Keras"
             raise checks.invalid("mix", expected, mix)
         seed = None if seed is None else checks.integer("seed", seed)
+        if mix is not None and not isinstance(mix, ManifoldMixUp):
+            ids.refuse_hidden(model, "`mix`")
         table = Penalties(model, penalties)
         network = Network(table, stochastic_depth, dropout, mix)
         noise = None if label_noise is None else LabelNoise(label_noise)
@@ -242,6 +245,11 @@ class RegularizedModel(PenalizedModel):
             f"{self.name} regularizes only in its own `fit`, so it would do nothing as a "
             "part of another model. Build on its `.model`, and regularize the outermost model."
         )
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.fit`."""
+        ranges.check(self._steps, x)
+        return super().fit(x, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         # Again, since the optimizer may have served another regularized model meanwhile.
