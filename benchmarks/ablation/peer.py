@@ -1,5 +1,7 @@
 """A recipe's strengths on the small ResNet, trained with PyTorch, timm and torchvision alone."""
 
+import math
+
 import numpy as np
 import PIL.Image
 import torch
@@ -43,6 +45,13 @@ def _network(depth):
     return network.to(memory_format=torch.channels_last)
 
 
+def _rate(step, warmup_target, warmup_steps, decay_steps, **_):
+    """That of Keras's `CosineDecay` with these arguments."""
+    if step < warmup_steps:
+        return warmup_target * step / warmup_steps
+    return warmup_target * (1 + math.cos(math.pi * (step - warmup_steps) / decay_steps)) / 2
+
+
 def train(recipe, data, task, schedule, seed):
     """Returns the function from images to logits."""
     torch.manual_seed(seed)
@@ -62,7 +71,7 @@ def train(recipe, data, task, schedule, seed):
     )
     network = _network(recipe.stochastic_depth)
     optimizer = torch.optim.AdamW(param_groups_weight_decay(network, recipe.weight_decay), 1.0)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, **schedule))
     loss = nn.CrossEntropyLoss(label_smoothing=recipe.label_smoothing)
     images = [PIL.Image.fromarray(image[..., 0]) for image in data.train[0]]
     labels = torch.tensor(data.train[1], dtype=torch.int64)

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 import keras_reg as kr
+from benchmarks.ablation import peer
 from benchmarks.ablation.rows import OTHERS, PEER
 
 ONE_CORE = len(os.sched_getaffinity(0)) == 1
@@ -26,11 +27,7 @@ def _train(row, task, data, seed):
     x, y = data.train
     schedule = _schedule(task, len(x))
     if row.other == PEER:
-        from benchmarks.ablation import peer
-
-        steps = schedule.warmup_steps + schedule.decay_steps
-        rates = keras.ops.convert_to_numpy(schedule(np.arange(steps + 1))).tolist()
-        return peer.train(row.recipe, data, task, rates.__getitem__, seed)
+        return peer.train(row.recipe, data, task, schedule.get_config(), seed)
     keras.utils.set_random_seed(seed)
     regression = y.dtype.kind == "f"
     model = task.network(x.shape[1:], 1 if regression else int(y.max()) + 1)
