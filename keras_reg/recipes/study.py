@@ -124,6 +124,6 @@ class Study:
         self._study.tell(trial, score, state)
 
     def best(self) -> Recipe | None:
-        """The recipe with the lowest score. Of equals the earliest wins, as the preset is."""
+        """That with the lowest score. Of equals the earliest wins, and the preset is first."""
         scored = self._study.get_trials(False, [TrialState.COMPLETE])
         return self._recipe(min(scored, key=lambda t: t.values[0]).params) if scored else None

@@ -98,8 +98,10 @@ class Trials:
         for array in keras.tree.flatten([tuple(sources.as_batch(part)) for part in self._arrays]):
             if array is not None:
                 values = held_out.to_numpy(array)
+                sample = values[:: len(values) // 64 + 1]
+                digest.update(repr(values.shape).encode())
                 digest.update(
-                    repr((values.shape, values[:: len(values) // 64 + 1].tolist())).encode()
+                    sample.astype("float32" if sample.dtype.kind in "biuf" else str).tobytes()
                 )
         return {
             "model": [list(weight.shape) for weight in self._model.weights],

@@ -248,7 +248,7 @@ class RegularizedModel(PenalizedModel):
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.fit`."""
-        ranges.check(self._steps, x)
+        ranges.check(self.model, self._steps, x)
         return super().fit(x, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:

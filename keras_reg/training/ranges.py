@@ -8,15 +8,17 @@ import numpy as np
 
 from keras_reg.layers import chain
 from keras_reg.layers.images import ImageLayer
+from keras_reg.training import batch
 
 _SAMPLES = 64
 
 
-def check(steps: Sequence[chain.Step], x: Any) -> None:
+def check(model: keras.Model, steps: Sequence[chain.Step], x: Any) -> None:
     """Raises if arrays of floats are on another scale altogether. Compiled code cannot raise."""
     leaves = keras.tree.flatten(x) if isinstance(x, np.ndarray | list | tuple | dict) else []
     if not (leaves and all(isinstance(leaf, np.ndarray) for leaf in leaves)):
         return
+    x = batch.with_channels(model, x)
     for key, layer in steps:
         if not isinstance(layer, ImageLayer):
             return  # It may change the scale.
