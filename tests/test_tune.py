@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -8,9 +9,10 @@ import weakref
 import keras
 import numpy as np
 import pytest
-from helpers import ROOT, linear, slow_except_on
+from helpers import BACKEND, ROOT, Spy, classifier, linear, slow_except_on, steps_seen
 
 import keras_reg as kr
+from keras_reg import backend
 from keras_reg.recipes import space
 from keras_reg.recipes.study import Study
 
@@ -112,6 +114,21 @@ def test_a_classifier_is_judged_by_accuracy_and_no_trial_stays_in_memory(tmp_pat
     )
     assert [trial.value for trial in trials(tmp_path / "search.db")] == [-1, -1, -1]
     assert alive == [0, 1, 1]  # The one that EarlyStopping has yet to let go of.
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only there do trials take another route")
+@pytest.mark.parametrize("size", [8, 128])
+def test_a_trial_augments_as_any_other_run_does(size, rng):
+    recipe = kr.Recipe.preset("deit").replace(
+        stochastic_depth=0, crop=1, resized_crop=0.5, flip=True, trivial_augment=1, noise=0.1
+    )
+    x, seen = rng.integers(0, 256, (6, size, size, 3), "uint8"), []
+    for context in (contextlib.nullcontext, backend.transient):
+        with context():
+            model = recipe.apply(classifier((size, size, 3), body=[spy := Spy(6)]), seed=0)
+            seen += steps_seen(model, spy, x, np.arange(6) % 3, epochs=1)
+    assert np.abs(seen[0] - x).mean() > 20
+    assert np.abs(seen[0] - seen[1]).mean() < 1
 
 
 def test_diverging_trials_are_no_result_and_the_weights_come_back():

@@ -1,7 +1,9 @@
 """How each backend is made to run the maths quickly. Nothing here changes a result."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from keras_reg.backend import devices
@@ -18,7 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 BLOCK_VALUES = 2**20
 _XLA = {"jit_compile": True, "autograph": False}
-_CACHES: list[Any] = []
+_transient = False
 
 
 def compiled(function: Function) -> Function:
@@ -36,11 +38,9 @@ def compiled(function: Function) -> Function:
         # Not a `partial`, whose keywords TensorFlow would inspect again on every call.
         return jit(lambda *tensors, **varying: function(*tensors, **varying, **constants))
 
-    _CACHES.append(specialize)
-
     @functools.wraps(function)
     def run(*tensors: Any, **keywords: Any) -> Any:
-        if NAME == "tensorflow" and _under_xla():
+        if NAME == "tensorflow" and (_transient or _under_xla()):
             # A gradient through a nested program would make XLA recompile each step.
             return tf.autograph.experimental.do_not_convert(function)(*tensors, **keywords)
         varying = {k: keywords.pop(k) for k, v in list(keywords.items()) if ops.is_tensor(v)}
@@ -55,12 +55,22 @@ def _under_xla(x: Any = None) -> bool:
     return NAME == "jax" and isinstance(x, jax.core.Tracer)
 
 
-def forget_programs() -> None:
-    """Frees compiled code, which a backend keeps after the model that it served is gone."""
-    for cache in _CACHES:
-        cache.cache_clear()
-    if NAME == "jax":
-        jax.clear_caches()
+@contextlib.contextmanager
+def transient() -> Iterator[None]:
+    """A context for one of many short-lived models, which leaves no compiled code behind.
+
+    TensorFlow never frees an XLA program, so there `compiled` makes none meanwhile.
+    """
+    global _transient
+    before, _transient = _transient, True
+    try:
+        yield
+    finally:
+        _transient = before
+        # A model and its compiled steps refer to each other, so only a collection frees them.
+        gc.collect()
+        if NAME == "jax":
+            jax.clear_caches()
 
 
 def torch_compiling() -> bool:

@@ -1,6 +1,5 @@
 """Trains one model under one recipe after another, and scores each on validation data."""
 
-import gc
 import hashlib
 import math
 from collections.abc import Collection
@@ -120,12 +119,10 @@ class Trials:
     def run(self, recipe: Recipe, trial: Any, verbose: bool) -> tuple[float | None, str]:
         """The score if it has one, lower being better, and the outcome in words."""
         try:
-            return self._run(recipe, _Watching(self.monitor, trial, verbose))
+            with backend.transient():
+                return self._run(recipe, _Watching(self.monitor, trial, verbose))
         finally:
             self._initial.assign()
-            # A model and its compiled steps refer to each other, so only a collection frees them.
-            gc.collect()
-            backend.forget_programs()
 
     def _run(self, recipe: Recipe, watching: _Watching) -> tuple[float | None, str]:
         keras.utils.set_random_seed(self._seed)
