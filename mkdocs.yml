@@ -63,5 +63,5 @@ nav:
   - Reference:
       - API: api.md
       - Evidence: evidence.md
-      - Speed: performance.md
+      - Speed and sparsity: performance.md
       - Architecture: architecture.md

@@ -53,5 +53,9 @@ CANDIDATES = {
         {"weight_decay": 1.0, "cutmix": 0.2, "mix_prob": 0.5},
         {"weight_decay": 1.0, "cutmix": 1.0, "mix_prob": 0.25, "dropout": 0.1},
         {"weight_decay": 3.0, "cutmix": 1.0, "mix_prob": 0.25},
+        {"weight_decay": 1.5},
+        {"weight_decay": 1.5, "label_smoothing": 0.1},
+        {"weight_decay": 1.5, "cutmix": 0.3, "mix_prob": 0.25},
+        {"weight_decay": 1.5, "label_smoothing": 0.1, "cutmix": 0.3, "mix_prob": 0.25},
     ],
 }

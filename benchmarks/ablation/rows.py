@@ -8,6 +8,8 @@ import keras_reg as kr
 from benchmarks.ablation.candidates import CANDIDATES
 
 PEER = "recipe in timm and torchvision"
+#: Tasks that judge a preset which was chosen on other data.
+_BORROWED = {"resnet20": "small-images", "other-signals": "time-series"}
 _METHODS = {
     "weight decay": ["weight_decay"],
     "smoothing": ["label_smoothing"],
@@ -81,7 +83,7 @@ _OTHERS_ON = {
 
 def _seeds(task):
     """Runs on tables and signals take seconds, and their few samples need several."""
-    return 3 if task in ("tabular", "time-series") else 1
+    return 3 if task in ("tabular", "time-series", "other-signals") else 1
 
 
 def candidates(task):
@@ -92,9 +94,11 @@ def candidates(task):
 
 def ablation(task):
     """Plain training, the preset, each of its methods alone, and the preset without each."""
-    recipe = kr.Recipe.preset("small-images" if task == "resnet20" else task)
-    rows, seeds = [Row("plain", seeds=3), Row("recipe", recipe, seeds=3)], _seeds(task)
-    if task == "resnet20":
+    recipe = kr.Recipe.preset(_BORROWED.get(task, task))
+    seeds = _seeds(task)
+    most = 3 if seeds == 1 else 12
+    rows = [Row("plain", seeds=most), Row("recipe", recipe, seeds=most)]
+    if task in _BORROWED:
         return rows
     if task == "small-images":
         rows.append(Row(PEER, recipe, PEER, 3))

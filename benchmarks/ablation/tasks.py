@@ -86,6 +86,10 @@ def _signals(name):
     return read
 
 
+def _on_signals(*names):
+    return Task({name: _signals(name) for name in names}, networks.signal_cnn, 100, 16, 3e-3)
+
+
 TASKS = {
     "small-images": Task(
         {"Fashion-MNIST": _fashion(4000, 20000, 10000)}, small_resnet, 50, 64, 5e-3
@@ -101,13 +105,8 @@ TASKS = {
         32,
         3e-3,
     ),
-    "time-series": Task(
-        {name: _signals(name) for name in ("OSULeaf", "ArrowHead", "JapaneseVowels")},
-        networks.signal_cnn,
-        100,
-        16,
-        3e-3,
-    ),
+    "time-series": _on_signals("OSULeaf", "ArrowHead", "JapaneseVowels"),
+    "other-signals": _on_signals("GunPoint", "ItalyPowerDemand", "ACSF1"),
     "resnet20": Task(
         {"Fashion-MNIST": _all_fashion}, networks.preactivation_resnet20, 200, 128, 1e-3
     ),

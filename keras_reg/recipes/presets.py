@@ -31,7 +31,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "erasing": 0.25,
     },
     "tabular": {"weight_decay": 1.0, "mixup": 0.4, "noise": 0.5},
-    "time-series": {"weight_decay": 1.0, "cutmix": 1.0, "mix_prob": 0.25, "dropout": 0.1},
+    "time-series": {"weight_decay": 1.5, "cutmix": 0.3, "mix_prob": 0.25},
     "deit": {
         "weight_decay": 0.05,
         "label_smoothing": 0.1,
