@@ -33,7 +33,9 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        url = f"git+{ROOT.as_uri()}" if args.git else wheel(folder)
+        # The pip that comes with Python 3.11 refuses a git URL without a host.
+        git = ROOT.as_uri().replace("file://", "git+file://localhost")
+        url = git if args.git else wheel(folder)
         venv.create(folder / "env", with_pip=True)
         env = {**os.environ, "KERAS_BACKEND": args.backend, "PYTHONPATH": ""}
 

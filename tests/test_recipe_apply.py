@@ -217,7 +217,10 @@ def test_images_on_another_scale_than_their_range_are_refused(images, scale, val
 
 
 def test_several_inputs_and_outputs(rng):
-    inputs = {"table": keras.Input((4,)), "word": keras.Input((), dtype="int32")}
+    inputs = {
+        "table": keras.Input((4,), name="table"),
+        "word": keras.Input((), dtype="int32", name="word"),
+    }
     x = layers.Concatenate()([inputs["table"], layers.Embedding(5, 2)(inputs["word"])])
     model = keras.Model(inputs, {"kind": layers.Dense(3, "softmax")(x), "age": layers.Dense(1)(x)})
     recipe, loss = Recipe(noise=0.1, label_smoothing=0.1), {"kind": "crossentropy", "age": "mse"}
