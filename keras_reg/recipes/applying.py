@@ -22,10 +22,8 @@ def regularized(
 ) -> RegularizedModel:
     """The model with the methods that act on its inputs and layers."""
     check_model(model)
-    augment, mix = (
-        inputs.augmentation(recipe, model, data, augment),
-        inputs.mixing(recipe, model, data),
-    )
+    augment = inputs.augmentation(recipe, model, data, augment)
+    mix = inputs.mixing(recipe, model, data)
     inner = {name: getattr(recipe, name) or None for name in ("stochastic_depth", "dropout")}
     try:
         return RegularizedModel(model, augment=augment, mix=mix, **inner, **others)
